@@ -241,6 +241,39 @@ def through_shared_memory(B, R):
     return kernel
 
 
+def fed_back(shrink, start=lambda row: row):
+    """`row` feeds back into itself, and what it begins as has passed through a 32-bit shuffle."""
+
+    def build(B, R):
+        @T.prim_func
+        def kernel(x: T.Buffer((B * R, C), "int32"), y: T.Buffer((B * R, C), "int32")):
+            T.device_entry()
+            cta = T.cta_id([2])
+            c = T.thread_id([C])
+            row: T.int32 = T.tvm_warp_shuffle(T.uint32(0xFFFFFFFF), start(x[0, 0] * cta), 0, 32, 32)
+            while row >= B * R:
+                row = shrink(row)
+            y[row, c] = x[row, c] + 1
+
+        return kernel
+
+    return build
+
+
+def gathered_by_a_shuffle(B, R):
+    n = B * R * C
+
+    @T.prim_func
+    def kernel(x: T.Buffer((n,), "int32"), y: T.Buffer((n,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        c = T.thread_id([C])
+        i: T.int32 = T.tvm_warp_shuffle(T.uint32(0xFFFFFFFF), x[0] * C, 0, 32, 32)  # too narrow
+        y[i + c] = 1
+
+    return kernel
+
+
 def unsigned(B, R):
     n = B * R * C
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tvm.script import tirx as T
 
 import agent_harness as ah
 from agent_harness.analysis import Budget
@@ -41,11 +42,35 @@ def test_the_last_elements_are_right(idiom, size):
     assert (first == head + 1).all() and (last == tail + 1).all()
 
 
-@pytest.mark.parametrize("build", [idioms.through_shared_memory, idioms.unsigned])
+@pytest.mark.parametrize(
+    "build", [idioms.through_shared_memory, idioms.unsigned, idioms.gathered_by_a_shuffle]
+)
 def test_a_position_that_must_pass_through_32_bits_is_refused_at_its_line(build):
     ah.compile(build, SIZES["a stride of 512 MiB"])
     with pytest.raises(ah.HarnessError, match=r"(?s)int64.*# too narrow"):
         ah.compile(build, SIZES["a stride past 2^32"])
+
+
+@pytest.mark.parametrize(
+    "shrink",
+    [
+        lambda row: row // 2,
+        lambda row: T.max(T.min(row >> 1, row - 1), 0),
+        lambda row: T.Select(row > 0, T.truncdiv(row, 2) % 2**30, 0),
+    ],
+)
+def test_an_index_that_feeds_back_through_a_division_is_not_refused(shrink):
+    shape = SIZES["a stride past 2^32"]
+    plan = ah.compile(idioms.fed_back(shrink), shape)
+    _, last = ends(plan, [4 * (shape["B"] * shape["R"] - 1)], [41])
+    assert last == [42]
+
+
+def test_such_an_index_traps_if_it_does_pass_32_bits():
+    plan = ah.compile(idioms.fed_back(lambda row: row // 2, lambda row: row * 4), SIZES["a stride past 2^32"])
+    assert ends(plan, [2**26 + 15], [41])[1] == [42]
+    with pytest.raises(AssertionError, match="stopped"):
+        ends(plan, [2**30 + 2**26 + 15], [41])  # wrapped, it would come to the same row
 
 
 def test_a_hash_still_wraps():

@@ -4,6 +4,10 @@ Each integer is rewritten with its *reach*: how large it can be in a right kerne
 global memory that it ends in. In `x[row * 4096 + c]` on 2^33 elements, the sum has that reach and `row` has
 2^21. A sum or a product goes to int64 if its range outgrows int32, or is unknown and its reach is far. What
 has no reach and is far larger than any buffer, such as a hash, wraps as it did.
+
+A variable that feeds back into itself through a division, as in `i = i // 2`, may have begun at any size, so
+its reach grows to that of the largest buffer. That is reason to widen it, but none to refuse a kernel: where
+only such a reach is too far for 32 bits, the value is checked as the kernel runs.
 """
 
 import math
@@ -15,6 +19,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import prim
+from tvm.script import tirx as script
 from tvm.tirx.exec_scope import _SCOPE_BINDING_TO_PARENT_CUR, ScopeIdDef
 from tvm.tirx.layout import Iter, TileLayout
 
@@ -36,6 +41,10 @@ _OPERAND = msg("a 32-bit operand")
 _POINTER_SUMS = ("handle_add_byte_offset", "ptr_byte_offset", "tvm_access_ptr")
 _INT_OFFSET = re.compile(r"(tvm_builtin_pointer_offset\(T\* ptr, |void\* src, )int (offset|src_off)\b")
 _C_CALLS = ("func_call", "call_extern", "call_pure_extern")  # C converts their arguments itself
+_NARROW = """__device__ __forceinline__ int position_in_32_bits(long long position) {
+  if (position != (int)position) __trap();
+  return (int)position;
+}"""
 
 
 class TooWide(ValueError):
@@ -65,7 +74,11 @@ def widen(function: Any, buffers: Sequence[Buffer], known: Mapping[Any, int]) ->
     strided = {t for t in tensors if large or _longest_stride(t, found, largest) >= _STRIDE_BYTES}
     if not large and not strided and not any(overflows):
         return function
-    return _Widener(found, known, largest, large, strided).rewrite(function)
+    widener = _Widener(found, known, largest, large, strided, feedback=True)
+    result = widener.rewrite(function)
+    if widener.has_checks:  # refuse what is too far even without feedback
+        _Widener(found, known, largest, large, strided, feedback=False).rewrite(function)
+    return result
 
 
 def _longest_stride(buffer: Any, found: Ranges, largest: int) -> int:
@@ -95,12 +108,22 @@ def _alike(*nodes: Any, wide: bool = False) -> list[Any]:
 
 class _Widener:
     def __init__(
-        self, found: Ranges, known: Mapping[Any, int], largest: int, large: bool, strided: set[Any]
+        self,
+        found: Ranges,
+        known: Mapping[Any, int],
+        largest: int,
+        large: bool,
+        strided: set[Any],
+        feedback: bool,
     ) -> None:
         self.ranges, self.known, self.largest, self.large = found, known, largest, large
         self.strided = strided  # the buffers whose shapes and strides become int64
         self.reach: dict[Any, int] = {}  # of each variable: the farthest of its uses
         self.wide: set[Any] = set()  # the variables that become int64
+        self.feedback = feedback  # may a variable's reach come from its own?
+        self.has_checks = False
+        self._origins: dict[Any, frozenset[Any]] = {}  # of each variable: those that its reach came through
+        self._through: frozenset[Any] = frozenset()  # the same of the expression at hand
         self._new: dict[Any, Any] = {}
         self._mutator: Any = None
         self._at: Any = None  # the statement at hand
@@ -121,7 +144,7 @@ class _Widener:
             self._mutator = mutator
             if isinstance(node, tvm.ir.Expr):
                 return self._same_type(node)
-            self._at = node
+            self._at, self._through = node, frozenset()
             return self._statement(node)
 
         parameters = [self._parameter(parameter) for parameter in function.params]
@@ -179,10 +202,14 @@ class _Widener:
         # A view of one dimension often stands for a bare pointer, whatever length it declares.
         pointer = not extent or (len(buffer.shape) == 1 and buffer in self.ranges.views)
         reach = extent[1] if extent and not pointer else self.largest
+        outer, self._through = self._through, frozenset()
         if isinstance(index, prim.Ramp):
             base, stride = _alike(self._value(index.base, reach), self._value(index.stride, 0))
-            return prim.Ramp(base, stride, index.lanes)
-        return self._value(index, reach)
+            result = prim.Ramp(base, stride, index.lanes)
+        else:
+            result = self._value(index, reach)
+        self._through = outer
+        return result
 
     def _region(self, node: Any) -> Any:
         spans = []
@@ -196,7 +223,7 @@ class _Widener:
 
     def _statement(self, node: Any) -> Any:
         if isinstance(node, tirx.Bind) and "int" in dtype_of(node.var):
-            value = self._value(node.value, self.reach.get(node.var, 0))
+            value = self._value(node.value, self._assigning(node.var))
             return tirx.Bind(self._declare(node.var, value), value, node.span)
         if isinstance(node, tirx.For) and is_signed(node.loop_var):
             return self._loop(node)
@@ -209,6 +236,11 @@ class _Widener:
         if isinstance(node, tirx.AllocBuffer) and (array := node.buffer) in self.wide:
             self._redeclare(array, "int64", array.shape, array.strides, array.elem_offset, array.layout)
         return self._mutator.default_mutate(node)
+
+    def _assigning(self, variable: Any) -> int:
+        """The reach that a variable passes on to what it is given."""
+        self._through = self._origins.get(variable, frozenset()) | {variable}
+        return self.reach.get(variable, 0)
 
     def _ids(self, ids: Any) -> Any:
         """A count of CTAs is an int32, though it may be worked out from sizes that are not."""
@@ -225,7 +257,7 @@ class _Widener:
         return self._new.get(variable, variable)
 
     def _loop(self, node: Any) -> Any:
-        reach = self.reach.get(node.loop_var, 0)
+        reach = self._assigning(node.loop_var)
         wide = _is_wide(node.loop_var) or _is_wide(self._value(ranges.loop_end(node), reach))
         parts = [node.min, node.extent, *([] if node.step is None else [node.step])]
         start, extent, *step = _alike(*(self._value(part, reach) for part in parts), wide=wide)
@@ -234,7 +266,7 @@ class _Widener:
         return tirx.For(counter, start, extent, node.kind, body, *rest)
 
     def _store(self, node: Any) -> Any:
-        array, reach = node.buffer, self.reach.get(node.buffer, 0)
+        array, reach = node.buffer, self._assigning(node.buffer)
         if dtype_of(node.value) != "int32" or array.scope() != "local" or array in self.ranges.lent:
             value = self._same_type(node.value, reach, msg("the int32 buffer {name}", name=array.name))
         else:
@@ -258,9 +290,15 @@ class _Widener:
         value = self._value(node, reach)
         if value.same_as(node) or not is_signed(node) or dtype_of(value) == dtype_of(node):
             return value
-        if self._is_position(self.ranges.of(node)) or (self.large and reach > 2 * FAR):
+        is_far = self.large and reach > 2 * FAR
+        if self._is_position(self.ranges.of(node)) or (is_far and not self.feedback):
             problem = msg("at this size a position can pass 2^31, and it goes into {where}: make that int64")
             self._refuse(problem.format(where=where))
+        elif is_far:
+            self.has_checks = True
+            return script.cuda.func_call(
+                "position_in_32_bits", value, source_code=_NARROW, return_type="int32"
+            )
         return _cast(value, dtype_of(node))
 
     def _constant(self, node: Any, reach: int) -> Any:
@@ -304,8 +342,8 @@ class _Widener:
         return self._mutator.default_mutate(node)
 
     def _demand(self, variable: Any, reach: int) -> None:
-        if reach > self.reach.get(variable, 0):
-            self.reach[variable] = reach
+        if reach > self.reach.get(variable, 0) and (self.feedback or variable not in self._through):
+            self.reach[variable], self._origins[variable] = reach, self._through
 
     def _arithmetic(self, node: Any, reach: int) -> Any:
         def reach_beside(other: Any) -> int:
