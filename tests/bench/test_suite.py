@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from agent_harness import HarnessError, bench, load_kernel
+from agent_harness import HarnessError, bench, load_kernel, load_task
 from agent_harness.bench import evaluation, parts, recorded
 from agent_harness.bench.envelope import seal
 from agent_harness.bench.host import suite as host
@@ -120,6 +120,15 @@ def test_each_shape_is_scored_against_its_faster_rival_and_absences_are_told(fil
     assert "absent rival" in suite.flags
     assert "absent (not installed at 3 of the shapes)" in suite._repr_html_()
     assert len(json.loads(json.dumps(suite.to_json()))["rivals"]) == 12
+
+
+def test_a_rival_is_credited_to_the_package_that_prepared_its_call(tmp_path):
+    (path := tmp_path / "task.py").write_text(
+        TASK.replace(
+            'Baseline("picky", picky)', 'Baseline("", lambda y: y, prepare=lambda x, N: picky(x, N))'
+        )
+    )
+    assert list(host.packages(load_task(path).rivals[0])) == ["numpy", "torch"]
 
 
 def test_a_shape_with_no_rival_is_no_win_and_a_wrong_rival_is_flagged(files, measure):

@@ -73,10 +73,17 @@ class BoundBaseline:
 
 
 def packages(library: Baseline) -> dict[str, str]:
-    """The packages that its `run` reaches, with their versions. torch counts only if it is alone."""
-    names = {name.partition(".")[0] for name in _modules(library.run, set())} - {"agent_harness"}
-    found = dict(filter(None, map(_package, sorted(names - sys.stdlib_module_names - {"torch"}))))
-    return found or dict(filter(None, [_package("torch")]))
+    """The packages that it reaches, with their versions. torch counts only if `run` reaches no other.
+
+    `prepare` counts because it may build what `run` calls.
+    """
+
+    def reached(function: Any) -> set[str]:
+        names = {name.partition(".")[0] for name in _modules(function, set())}
+        return set(filter(_package, names - sys.stdlib_module_names - {"agent_harness", "torch"}))
+
+    names = (reached(library.run) or {"torch"}) | reached(library.prepare)
+    return dict(filter(None, map(_package, sorted(names))))
 
 
 def _modules(value: Any, seen: set[int]) -> Iterator[str]:
