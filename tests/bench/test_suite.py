@@ -125,7 +125,7 @@ def test_each_shape_is_scored_against_its_faster_rival_and_absences_are_told(fil
 def test_a_rival_is_credited_to_the_package_that_prepared_its_call(tmp_path):
     (path := tmp_path / "task.py").write_text(
         TASK.replace(
-            'Baseline("picky", picky)', 'Baseline("", lambda y: y, prepare=lambda x, N: picky(x, N))'
+            'Baseline("picky", picky)', 'Baseline("a", lambda y: y, prepare=lambda x, N: picky(x, N))'
         )
     )
     assert list(host.packages(load_task(path).rivals[0])) == ["numpy", "torch"]
