@@ -2,9 +2,11 @@
 
 import inspect
 import math
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +20,11 @@ from agent_harness.analysis.forks import Forks, Job
 from agent_harness.analysis.judges.addresses import check_addresses
 from agent_harness.analysis.machine.device import DEFAULT_BUDGET, Budget
 from agent_harness.analysis.machine.residency import waits_for_other_ctas
-from agent_harness.analysis.ptx.flow import flow
+from agent_harness.analysis.ptx.flow import are_oblivious
 from agent_harness.analysis.ptx.parser import parse
 from agent_harness.analysis.simulation import simulate
 from agent_harness.compiler import Kernel, compile, load_kernel
-from agent_harness.compiler.compiling import warm_up
+from agent_harness.compiler.compiling import ahead
 from agent_harness.compiler.frames import message_in
 from agent_harness.compiler.needs import needed_by
 from agent_harness.compiler.process import client
@@ -31,6 +33,7 @@ from agent_harness.errors import HarnessError
 from agent_harness.messages import joined, msg, user_error
 from agent_harness.plan import Plan
 from agent_harness.task import Shape, Task, load_task
+from agent_harness.task.loading import likely_shapes
 
 # With very many SMs, a persistent kernel's last CTA comes to the far end of a large shape within a few tiles.
 MANY_SMS = 2**15
@@ -53,21 +56,46 @@ def check(
     anything that `compile` takes, or a plan of one of the shapes. It stops at the first error.
     """
     began = time.perf_counter()
-    if not isinstance(task, Task):  # loading it imports torch
-        warm_up(kernel, str(task))
-    task = load_task(task)
-    kernel = load_kernel(kernel, task.name) if isinstance(kernel, str | Path) else kernel
-    small, large = _shapes(task, kernel, shapes)
-    arch, total = choose_arch(arch, needed_by(kernel)), Report()
-    runs = len(small) * len(task.distributions) + len(large)
-    with Forks(_room(task, small, budget)) as forks, progress.step(msg("checking the kernel"), runs) as step:
-        for report in _Check(task, kernel, knobs, arch, budget, forks).reports(small, large):
-            _add(total, report)
-            step.done += 1
-            if report.exit_code:
-                break
+    with head_start(task, kernel, shapes, knobs, arch):
+        task = load_task(task)
+        kernel = load_kernel(kernel, task.name) if isinstance(kernel, str | Path) else kernel
+        small, large = _shapes(task, kernel, shapes)
+        arch, total = choose_arch(arch, needed_by(kernel)), Report()
+        runs, room = len(small) * len(task.distributions) + len(large), _room(task, small, budget)
+        with Forks(room) as forks, progress.step(msg("checking the kernel"), runs) as step:
+            for report in _Check(task, kernel, knobs, arch, budget, forks).reports(small, large):
+                _add(total, report)
+                step.done += 1
+                if report.exit_code:
+                    break
     total.findings.sort(key=lambda finding: finding.severity == "review")
     return replace(total, scope=total.coverage.scope, seconds=time.perf_counter() - began)
+
+
+@contextmanager
+def head_start(
+    task: str | Path | Task,
+    kernel: Any,
+    shapes: Sequence[Shape] | None,
+    knobs: Mapping[str, Any] | None,
+    arch: str | None,
+) -> Iterator[None]:
+    """Loading a task imports torch. Meanwhile the other cores compile the shapes that it probably has."""
+    cores = len(os.sched_getaffinity(0))
+    with ExitStack() as stack:
+        if (
+            "torch" not in sys.modules
+            and not isinstance(task, Task)
+            and isinstance(kernel, str | Path | Kernel)
+        ):
+            with suppress(HarnessError):  # `check` will say so
+                kernel = load_kernel(kernel, str(task).lower())
+                client.start(kernel.source)
+                builds = [(shape, SIMULATED_SMS) for shape in shapes or likely_shapes(task, "simulated")]
+                builds += [] if shapes else [(shape, MANY_SMS) for shape in likely_shapes(task, "large")]
+                arch = choose_arch(arch, needed_by(kernel))
+                stack.enter_context(ahead(kernel, builds[: 2 * (cores - 1)], arch, knobs))
+        yield
 
 
 def _room(task: Task, shapes: list[Shape], budget: Budget) -> int:
@@ -143,7 +171,7 @@ class _Check:
 
         So after one clean run, only their values need checking.
         """
-        names, oblivious = list(self.task.distributions), _is_oblivious(plan)
+        names, oblivious = list(self.task.distributions), are_oblivious(parse(m.ptx) for m in plan.modules)
         simulation = partial(self._simulation, plan, shape, self._sms_to_fit(plan, shape))
         in_full = [Job(partial(simulation, name, checks=True)) for name in names]
         of_values = [Job(partial(simulation, name, checks=False)) for name in names]
@@ -227,8 +255,3 @@ class _Check:
 
 def _sizes(shape: Shape) -> str:
     return ", ".join(f"{name}={size}" for name, size in shape.items())
-
-
-def _is_oblivious(plan: Plan) -> bool:
-    programs = (parse(module.ptx) for module in plan.modules)
-    return all(flow(function).is_oblivious for program in programs for function in program.functions.values())

@@ -48,7 +48,8 @@ def _run_of(named: str | None) -> tuple[Run | None, bool]:
     above = [] if named or os.environ.get("AGENT_HARNESS_RUN") else [Path.cwd(), *Path.cwd().parents]
     if above and not any(os.path.isfile(folder / "ledger.db") for folder in above):
         return None, False  # and nothing of the workflow was imported
-    from agent_harness.workflow.run import Run, enclosing
+    from agent_harness.workflow.custody import enclosing
+    from agent_harness.workflow.run import Run
 
     here = enclosing()
     try:

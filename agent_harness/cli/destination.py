@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 def run_target() -> Target | None:
     """The GPU that the enclosing run is for, if we are in one."""
     from agent_harness.compiler.target import Target
-    from agent_harness.workflow.run import Run, enclosing
+    from agent_harness.workflow.custody import enclosing
 
     if not (folder := enclosing()):
         return None
+    from agent_harness.workflow.run import Run  # slow to import
+
     chosen = Run(folder).state().settings
     return Target(chosen["arch"], chosen["sms"])
 

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from agent_harness.plan.validate import validate
 
 TIMEOUT = 120
 Shape = Mapping[str, int]
+_ahead: dict[Path, client.Build] = {}  # by the plan's entry in the cache
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,10 @@ def _compile(kernel: Any, shape: Shape, arguments: dict[str, Any], options: Opti
     if plan:
         return plan
     with progress.step(msg("compiling {kernel}", kernel=kernel.name)):
-        built = client.build_in_child(_request(kernel, arguments, options, timeout))
+        built = (
+            _begun_ahead(entry, kernel)
+            or client.Build(_request(kernel, arguments, options, timeout)).result()
+        )
         sys.stderr.write(built.output)  # stdout is for results
         if built.error:
             raise CompileError(built.error)
@@ -101,6 +105,32 @@ def warm_up(kernel: Any, task: str) -> None:
             client.start(load_kernel(kernel, task.lower()).source)
 
 
+@contextmanager
+def ahead(
+    kernel: Kernel, builds: Sequence[tuple[Shape, int]], arch: str, knobs: Mapping[str, Any] | None
+) -> Iterator[None]:
+    """Begin builds that the block is likely to ask for, each for a shape and a number of SMs."""
+    with ExitStack() as stack:
+        with suppress(HarnessError):  # `compile` will say so
+            for shape, sms in builds:
+                options, arguments = split_knobs(arch, sms, {**kernel.knobs, **(knobs or {})})
+                arguments |= shape
+                if (entry := _entry(kernel, arguments, options)) not in _ahead and not entry.exists():
+                    _ahead[entry] = client.Build(_request(kernel, arguments, options, TIMEOUT))
+                    stack.callback(_ahead[entry].close)
+                    stack.callback(_ahead.pop, entry)
+        yield
+
+
+def _begun_ahead(entry: Path, kernel: Kernel) -> client.Built | None:
+    """Unless something that the build met may have changed since."""
+    if (build := _ahead.get(entry)) and build.take():
+        built = build.result()
+        if built.footprint.holds(kernel.directory):
+            return built
+    return None
+
+
 def survey(kernel: Kernel, shape: Shape, arch: str, sms: int | None) -> Footprint:
     """What compiling a kernel depends on, even if that fails. It is quicker than compiling."""
     options, arguments = split_knobs(arch, sms, kernel.knobs)
@@ -108,7 +138,7 @@ def survey(kernel: Kernel, shape: Shape, arch: str, sms: int | None) -> Footprin
     entry = _entry(kernel, arguments, options)
     if stored := cache.load(entry, kernel.directory):
         return stored[1]
-    built = client.build_in_child(replace(_request(kernel, arguments, options, TIMEOUT), kind="survey"))
+    built = client.Build(replace(_request(kernel, arguments, options, TIMEOUT), kind="survey")).result()
     if not built.error:
         cache.store(entry, None, built.footprint)
     return built.footprint
@@ -121,7 +151,7 @@ def unoptimised(plan: Plan, source: str, filename: str, search: Search) -> Plan:
     arguments: dict[str, Any] = {"folders": list(map(str, search.folders)), "macros": search.macros}
     arguments["kernel"] = name if "<" in name else entry  # a template must be instantiated again
     request = Request("unoptimised", source, filename, str(Path.cwd()), arguments, options, TIMEOUT)
-    if (built := client.build_in_child(request)).error:
+    if (built := client.Build(request).result()).error:
         raise CompileError(built.error)
     module, sources = codec.from_json(tuple[Module, dict[str, str]], built.result)
     return replace(plan, modules=(module,), sources=sources)

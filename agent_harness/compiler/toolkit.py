@@ -1,6 +1,7 @@
 """NVIDIA's compilers, from their wheels: no CUDA toolkit and no GPU is needed."""
 
 import ctypes
+import os
 import re
 import subprocess
 import tempfile
@@ -18,6 +19,8 @@ from agent_harness.plan import Location, Module, Resources
 
 TOOL_SECONDS = 300
 PTX_VERSION = (9, 0)  # the newest that our ptxas takes
+# ptxas spends a sixth of its time on page faults, unless malloc asks for huge pages.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"}
 _ERROR = re.compile(r"(?m)^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?:catastrophic |fatal )?error[^:]*: (.*)")
 
 
@@ -127,7 +130,9 @@ def assemble(module: Module, arch: str, sources: Mapping[str, str]) -> Module:
         # ptxas refuses any other character, even in a comment or a file's name.
         Path(folder, "kernel.ptx").write_text(module.ptx, encoding="ascii", errors="replace")
         flags = [f"-arch={arch}", "-v", "-lineinfo", *module.ptxas_options]
-        result = run_tool("ptxas", [*flags, "kernel.ptx", "-o", "kernel.cubin"], folder)
+        result = run_tool(
+            "ptxas", [*flags, "kernel.ptx", "-o", "kernel.cubin"], folder, _HUGE_PAGES | dict(os.environ)
+        )
         log = [_in_source_terms(line, module) for line in result.stderr.splitlines()]
         if result.returncode:
             errors = [(at, text) for at, text in log if text.startswith(("error", "fatal"))]

@@ -11,8 +11,10 @@ from pathlib import Path
 from agent_harness.errors import HarnessError
 from agent_harness.files import read_text, run_as_module, shipped
 from agent_harness.messages import joined, msg, user_error
-from agent_harness.task.definition import Task
+from agent_harness.task.definition import Shape, Task
 from agent_harness.task.mistakes import cause, located
+
+_ARITHMETIC = (ast.List, ast.Tuple, ast.Dict, ast.Constant, ast.BinOp, ast.operator, ast.Load)
 
 
 def run_source(source: str, filename: str) -> types.ModuleType:
@@ -41,10 +43,7 @@ def load_task(task: str | Path | Task) -> Task:
     """A task of the zoo by name, or a task file by path."""
     if isinstance(task, Task):
         return task
-    in_zoo = isinstance(task, str) and task.lower() in zoo_tasks()
-    path = shipped("kernels") / str(task).lower() if in_zoo else Path(task)
-    path = path / "task.py" if path.is_dir() else path
-    if not path.is_file():
+    if not (path := _file_of(task)).is_file():
         why = msg("no task {name!r}: give a task file, or one of {known}")
         raise HarnessError(why.format(name=str(task), known=joined(zoo_tasks())))
     if kind := foreign_kind(source := read_text(path)):
@@ -55,6 +54,22 @@ def load_task(task: str | Path | Task) -> Task:
         command = f"agent-harness task import {shlex.quote(str(path))} -o TASK.py"
         raise HarnessError(kinds[kind].format(path=path, command=command))
     return task_from_source(source, str(path))
+
+
+def _file_of(task: str | Path) -> Path:
+    in_zoo = isinstance(task, str) and task.lower() in zoo_tasks()
+    path = shipped("kernels") / str(task).lower() if in_zoo else Path(task)
+    return path / "task.py" if path.is_dir() else path
+
+
+def likely_shapes(task: str | Path, field: str) -> list[Shape]:
+    """A task's list of shapes, if its file spells that out in numbers. It is a guess: the file is not run."""
+    with suppress(Exception):
+        nodes = ast.walk(ast.parse(read_text(_file_of(task))))
+        value = next(node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == field)
+        if all(isinstance(node, _ARITHMETIC) for node in ast.walk(value)):
+            return [dict(shape) for shape in eval(compile(ast.Expression(value), field, "eval"))]
+    return []
 
 
 def foreign_kind(source: str) -> str | None:

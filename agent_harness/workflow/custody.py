@@ -67,6 +67,16 @@ def is_open(folder: Path) -> bool:
     return os.path.isdir(home(folder) / "turn")
 
 
+def enclosing() -> Path | None:
+    """The run that $AGENT_HARNESS_RUN names, or else the one that the working folder is in."""
+    if given := os.environ.get("AGENT_HARNESS_RUN"):
+        return Path(given)
+    for depth, folder in enumerate([Path.cwd(), *Path.cwd().parents]):
+        if (folder / LEDGER).is_file() or is_open(folder):
+            return Path(*[".."] * depth)
+    return None
+
+
 class Custody:
     """The right to drive a run, which one process has at a time. Raises BlockingIOError if another has it."""
 

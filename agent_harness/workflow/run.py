@@ -32,7 +32,7 @@ class Run(Reader):
     """The run in a folder, or a packed one, which can only be read. With no path, the one that we are in."""
 
     def __init__(self, path: str | Path | None = None) -> None:
-        if not (found := Path(path) if path else enclosing()):
+        if not (found := Path(path) if path else custody.enclosing()):
             raise user_error(
                 "this folder is in no run: name one with --run, or start one with `run init TASK`"
             )
@@ -267,13 +267,3 @@ def _folded(name: str) -> str:
 def one_line(text: str) -> str:
     """Without control characters, which a terminal would obey."""
     return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
-
-
-def enclosing() -> Path | None:
-    """The run that $AGENT_HARNESS_RUN names, or else the one that the working folder is in."""
-    if given := os.environ.get("AGENT_HARNESS_RUN"):
-        return Path(given)
-    for depth, folder in enumerate([Path.cwd(), *Path.cwd().parents]):
-        if (folder / LEDGER).is_file() or custody.is_open(folder):
-            return Path(*[".."] * depth)
-    return None

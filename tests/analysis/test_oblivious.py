@@ -33,6 +33,11 @@ FRAME = """__global__ void k(const float *x, float *y) {{
   int t = threadIdx.x;
   {}
 }}"""
+WMMA = """float v[8];
+asm("wmma.load.c.sync.aligned.row.m16n16k16.f32 {%%0, %%1, %%2, %%3, %%4, %%5, %%6, %%7}, [%%8], %%9;"
+  : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]), "=f"(v[4]), "=f"(v[5]), "=f"(v[6]), "=f"(v[7])
+  : "l"(%s), "r"(%s));
+%s"""
 
 
 def plan_of(body):
@@ -50,6 +55,10 @@ def plan_of(body):
         ("s[t] = x[t]; __syncthreads(); y[(int)s[63 - t]] = 1;", False),
         ("y[t] = __shfl_sync(__float_as_uint(x[0]), t, 0);", False),
         ("y[t] = atomicAdd(y, 1);", False),
+        (WMMA % ("x", 16, "y[t] = v[0];"), True),
+        (WMMA % ("x + (int)x[0]", 16, "y[t] = v[0];"), False),
+        (WMMA % ("x", "(int)x[0]", "y[t] = v[0];"), False),
+        (WMMA % ("x", 16, "y[(int)v[0]] = 1;"), False),
     ],
 )
 def test_a_kernel_is_oblivious_only_if_no_value_decides_an_access(body, oblivious):

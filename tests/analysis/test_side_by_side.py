@@ -9,8 +9,10 @@ import pytest
 from agent_harness import HarnessError, Kernel, check, compile
 from agent_harness.analysis import forks
 from agent_harness.analysis.forks import Forks, Job
+from agent_harness.compiler.compiling import ahead
 from agent_harness.errors import CompileError
 from agent_harness.messages import speaking
+from agent_harness.task.loading import likely_shapes, load_task
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +69,33 @@ def test_a_childs_error_has_no_language_until_it_is_shown():
         compile(Kernel("k", "k.py", ""))
     with speaking("zh"):
         assert "k.py 必须定义 build()" in str(caught.value)
+
+
+COUNTING = """
+import os
+from agent_harness import Buffer, Cuda
+
+def build(n):
+    with open(%r, "a") as log:
+        print(n, file=log)
+    print("built with", os.environ.get("FILL"))
+    return Cuda("__global__ void k(float* y) {}", grid=1, block=1, args=[Buffer("y", (n,), "float32")])
+"""
+
+
+def test_a_build_that_was_begun_ahead_serves_unless_what_it_met_has_changed(tmp_path, monkeypatch, capsys):
+    kernel, shapes = Kernel("k", "k.py", COUNTING % str(log := tmp_path / "log")), [{"n": 1}, {"n": 2}]
+    monkeypatch.setenv("FILL", "0")
+    with ahead(kernel, [(shape, 2) for shape in shapes], "sm_90a", None):
+        plan = outcome(lambda: compile(kernel, shapes[0], arch="sm_90a", sms=2))
+        monkeypatch.setenv("FILL", "1")
+        compile(kernel, shapes[1], arch="sm_90a", sms=2)
+    assert plan.buffers[0].shape == (1,)
+    assert sorted(log.read_text().split()) == ["1", "2", "2"]
+    assert capsys.readouterr().err == "built with 0\nbuilt with 1\n"
+
+
+def test_shapes_are_guessed_only_from_plain_numbers(tmp_path):
+    assert likely_shapes("gemm", "large") == list(load_task("gemm").large)
+    (path := tmp_path / "task.py").write_text("task = Task(simulated=[{'n': exit()}])")
+    assert likely_shapes(path, "simulated") == likely_shapes(path, "large") == []

@@ -211,7 +211,7 @@ def test_a_project_in_a_folder_that_is_named_like_ours():
 def test_the_zoo_is_built_once(name, monkeypatch):
     first = compile(name, {"M": 16, "N": 16, "K": 16})
     monkeypatch.setenv("UNRELATED", "1")
-    monkeypatch.delattr(sys.modules["agent_harness.compiler.process.client"], "build_in_child")
+    monkeypatch.delattr(sys.modules["agent_harness.compiler.process.client"], "Build")
     assert compile(name, {"M": 16, "N": 16, "K": 16}) == first
 
 

@@ -83,6 +83,8 @@ class _Bfloat16(Format):
         word = x.astype(np.float32, copy=False).view(np.uint32)
         return np.where(x == x, word + 0x7FFF + (word >> 16 & 1) >> 16, self.nan).astype(np.uint16)
 
+    encode = nearest
+
 
 @dataclass(frozen=True)
 class _Small(Format):

@@ -11,7 +11,7 @@ from agent_harness.plan import ELEMENT_BITS, TensorMap
 
 from .forms import Array, Illegal, Unsupported
 
-_NAN_FILL = (0xF7, 0x7F)  # repeated, these bytes are a NaN in every floating-point type of 16 bits or more
+_NAN_FILL = b"\xf7\x7f"  # repeated, these bytes are a NaN in every floating-point type of 16 bits or more
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,16 @@ def _shared(tensor: TensorMap, count: int, address: int) -> Array:
     return shared
 
 
+@lru_cache(maxsize=256)
+def _inside(tensor: TensorMap, count: int, *cuts: tuple[int, int]) -> Array:
+    """Which units lie in the tensor, given each axis along which the box leaves it, and its start there."""
+    coordinates, size = _pieces(tensor, count)[0], count * ELEMENT_BITS[tensor.dtype][0] // 8
+    along = [(coordinates[axis] >= -at) & (coordinates[axis] < tensor.dims[axis] - at) for axis, at in cuts]
+    inside: Array = np.logical_and.reduce(along).repeat(size // (size & -size))
+    inside.flags.writeable = False
+    return inside
+
+
 def tma_box(tensor: TensorMap, corner: tuple[int, ...], shared_address: int, store: bool = False) -> Box:
     """The box whose first element has the coordinates `corner`, innermost first."""
     (bits, shared_bits), corner = ELEMENT_BITS[tensor.dtype], tuple(map(int, corner))
@@ -76,19 +86,15 @@ def tma_box(tensor: TensorMap, corner: tuple[int, ...], shared_address: int, sto
         raise Illegal(say("box-start-misaligned", offset=corner[0] * bits // 8))
     if store and min(corner) < 0:
         raise Illegal(say("negative-store", corner=str(corner)))
-    cut = [axis for axis, at in enumerate(corner) if at < 0 or at + tensor.box[axis] > tensor.dims[axis]]
+    cut = {axis: at for axis, at in enumerate(corner) if at < 0 or at + tensor.box[axis] > tensor.dims[axis]}
     # Where a row ends inside a chunk, a load stops at its last element but Hopper stores the whole chunk.
     count = 128 // shared_bits
     if 0 in cut and tensor.dims[0] % count and not store:
         count = 8 // math.gcd(bits, 8)
-    coordinates, offsets, _ = _pieces(tensor, count)
-    size = count * bits // 8
-    unit, inside = size & -size, None
-    if cut:
-        at = coordinates[cut] + np.array(corner)[cut, None]
-        inside = ((at >= 0) & (at < np.array(tensor.dims)[cut, None])).all(axis=0).repeat(size // unit)
+    offsets, size = _pieces(tensor, count)[1], count * bits // 8
+    unit, inside = size & -size, _inside(tensor, count, *cut.items()) if cut else None
     start = corner[0] * bits // 8 + sum(x * step for x, step in zip(corner[1:], tensor.strides, strict=True))
-    fill = np.array(_NAN_FILL * 8 if tensor.nan_fill else (0,) * 16, np.uint8)[:unit]
+    fill = np.frombuffer(_NAN_FILL * 8 if tensor.nan_fill else bytes(16), np.uint8, unit)
     shared = _shared(tensor, count, int(shared_address))
     return Box(unit, count, _words(offsets + start, size), inside, shared, size * len(offsets), fill)
 

@@ -58,7 +58,7 @@ class Wgmma:
 
     def product(self, a: Array, b: Array, d: Array | None, negate: bool = False) -> Array:
         """The accumulator's registers after D = A @ B + D."""
-        total = ((-a if negate else a) @ b).take(self._place)
+        total = ((-a if negate else a) @ b).take(self._place, mode="clip")
         if d is not None:
             total += values(np.ascontiguousarray(d), self.d_type)
         return to_bits(total, self.d_type, self._satfinite).view(np.uint32)

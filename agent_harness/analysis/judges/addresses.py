@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from agent_harness.analysis.machine.grid import Grid
 from agent_harness.analysis.machine.ops.operands import Run
 from agent_harness.analysis.machine.region import Region
 from agent_harness.analysis.machine.wave import Wave
-from agent_harness.analysis.ptx.flow import flow, registers_in
+from agent_harness.analysis.ptx.flow import are_oblivious, flow, only_computes, registers_in
 from agent_harness.analysis.ptx.parser import Function, Instruction
 from agent_harness.plan import Launch, Plan
 
@@ -87,7 +88,18 @@ class _Gpu(Gpu):
         self._largest = max(buffer.nbytes for buffer in plan.buffers)
         self._watchers: dict[Function, Overflows] = {}
 
+    @cached_property
+    def _is_oblivious(self) -> bool:
+        return are_oblivious(self.parse(module.ptx) for module in self.plan.modules)
+
     def _watch(self, ins: Instruction, run: Run) -> Run:
+        if (
+            not ins.flows
+            and only_computes(ins)
+            and self._is_oblivious
+            and ins not in flow(ins.function).deciding
+        ):
+            return lambda g: None  # its result is only data, which leads to no address
         return self._watchers.setdefault(ins.function, Overflows(ins.function, self._largest)).watch(ins, run)
 
     def place(self, region: Region) -> Region:

@@ -6,10 +6,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from agent_harness.analysis import isa
-from agent_harness.analysis.ptx.parser import Address, Function, Instruction, Not, Register, Variable
+from agent_harness.analysis.ptx.parser import Address, Function, Instruction, Not, Program, Register, Variable
 
 _NO_RESULT = {"st", "red", "bra", "brx", "cp", "stmatrix", "fence", "membar", "nanosleep", "prefetch"}
 _READS_CARRY = {"addc", "subc", "madc"}
+_BLIND = ("cvta", "mapa", "shfl", "elect", "mbarrier", "ld.param")  # they bring no buffer's values
 _WIDENING = ("cvt.s64.s32", "cvt.u64.u32", "cvt.u64.s32", "cvt.s64.u32", "mul.wide", "mad.wide")
 
 
@@ -42,12 +43,20 @@ def read(ins: Instruction) -> list[Register]:
     return registers_in((ins.operands[_has_result(ins) :], ins.guard))
 
 
+def only_computes(ins: Instruction) -> bool:
+    """Whether it touches only registers."""
+    is_access = ins.spelling.startswith(("wmma.load", "wmma.store"))
+    return ins.opcode == "mov" or (ins.opcode in isa.OPCODES and not is_access)
+
+
 def _deciding(ins: Instruction) -> Any:
     """The operands that decide what an instruction touches or waits for, and not only what it computes."""
     if ins.opcode in ("selp", "slct"):  # a load counts only in the lanes that select it
         return ins.operands[-1]
-    if ins.opcode in isa.OPCODES or ins.opcode == "mov":
+    if only_computes(ins):
         return ()
+    if ins.opcode == "wmma":
+        return ins.addresses, ins.operands[2:]  # and the stride
     if ins.opcode in ("st", "stmatrix"):
         return ins.addresses
     if ins.spelling.startswith("wgmma.mma_async"):
@@ -138,13 +147,22 @@ class Flow:
         return any(ins.opcode in sources and ".param" not in ins.spelling for ins in self.steering)
 
     @cached_property
+    def deciding(self) -> set[Instruction]:
+        """The instructions whose results can decide, in registers, what runs and what it touches."""
+        return self.origins(registers_in([(_deciding(ins), ins.guard) for ins in self.code]))
+
+    @cached_property
     def is_oblivious(self) -> bool:
         """Whether it makes the same accesses and synchronizes in the same way, whatever its buffers hold."""
-        if any(ins.opcode in ("call", "atom", "tensormap") for ins in self.code):
+        if any(
+            ins.spelling.startswith(("call", "atom", "tensormap", "fence.proxy.tensormap"))
+            for ins in self.code
+        ):
             return False
-        blind = (set(isa.OPCODES) - _READS_CARRY) | {"mov", "cvta", "mapa", "shfl", "elect", "mbarrier"}
-        origins = self.origins(registers_in([(_deciding(ins), ins.guard) for ins in self.code]))
-        return all(ins.opcode in blind or ins.spelling.startswith("ld.param") for ins in origins)
+        return all(
+            (only_computes(ins) and ins.opcode not in _READS_CARRY) or ins.spelling.startswith(_BLIND)
+            for ins in self.deciding
+        )
 
     @cached_property
     def guesses(self) -> set[Instruction]:
@@ -220,3 +238,7 @@ class Flow:
 @lru_cache(maxsize=64)
 def flow(function: Function) -> Flow:
     return Flow(function)
+
+
+def are_oblivious(programs: Iterable[Program]) -> bool:
+    return all(flow(function).is_oblivious for program in programs for function in program.functions.values())

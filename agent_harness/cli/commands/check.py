@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import gc
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -101,18 +106,39 @@ def _check_program(args: argparse.Namespace) -> Report:
     return run_program(program, output_to_stderr=args.json)
 
 
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """It makes a great many objects and no garbage, and asks where each of its operators is defined."""
+    from agent_harness.compiler.process.shortcuts import frame_without_text
+
+    if "torch" in sys.modules:
+        yield
+        return
+    usual, inspect.getframeinfo = inspect.getframeinfo, frame_without_text
+    gc.disable()
+    try:
+        yield
+    finally:
+        inspect.getframeinfo = usual
+        gc.freeze()
+        gc.enable()
+
+
 def _check_task(args: argparse.Namespace) -> Report:
     from agent_harness.compiler.compiling import warm_up
 
     warm_up(args.second, args.first)  # it takes as long as the imports below, and the task's of torch
 
-    from agent_harness.analysis import check
+    from agent_harness.analysis.checking import check, head_start
     from agent_harness.bench.choice import settle
     from agent_harness.task import load_task
 
-    budget, task = _budget(args), load_task(args.first)
-    kernel, chosen = settle(task, args.second, {"arch": args.arch}, run=run_target())
-    report = check(task, kernel, shapes=args.shape, knobs=args.knobs, arch=chosen["arch"], budget=budget)
+    budget = _budget(args)
+    with head_start(args.first, args.second, args.shape, args.knobs, args.arch):
+        with _importing_torch():
+            task = load_task(args.first)
+        kernel, chosen = settle(task, args.second, {"arch": args.arch}, run=run_target())
+        report = check(task, kernel, shapes=args.shape, knobs=args.knobs, arch=chosen["arch"], budget=budget)
     if args.save:
         arrays.save(args.save, report.buffers, {})
     return report

@@ -15,8 +15,9 @@ from agent_harness.messages import counted, joined, msg
 from agent_harness.plan import ARCHS
 from agent_harness.task import load_task
 from agent_harness.workflow import evolution
+from agent_harness.workflow.custody import enclosing
 from agent_harness.workflow.record.ledger import LEDGER
-from agent_harness.workflow.run import Run, enclosing
+from agent_harness.workflow.run import Run
 
 
 def tune(args: argparse.Namespace) -> int:

@@ -103,31 +103,6 @@ def _send(source: str, folder: str | None, connections: Sequence[int]) -> None:
         old.retire()
 
 
-def _ask(request: Request, folder: Path) -> int | None:
-    """The child's exit status, or None if it ran out of time."""
-    replace(request, environment=environment()).write(folder)
-    ours, theirs = socket.socketpair()
-    with ours, ours.makefile() as replies:
-        with theirs:
-            _send(request.source, str(folder), [theirs.fileno()])
-        child = reply = ""
-        try:
-            child = replies.readline()
-            reply = replies.readline()
-        finally:
-            if child and not reply:  # we were interrupted, or its supervisor was killed
-                with contextlib.suppress(OSError):
-                    os.write(ours.fileno(), b"\n")
-                    ours.settimeout(_GRACE_SECONDS)
-                    reply = replies.readline()
-                if not reply:
-                    kill_group(int(child))
-    if not reply:
-        raise compile_error("the compiler's process ended while it built {file}", file=request.filename)
-    status: int | None = json.loads(reply)
-    return status
-
-
 def _read(path: Path, limit: int) -> str:
     if not path.is_file():
         return ""
@@ -135,21 +110,68 @@ def _read(path: Path, limit: int) -> str:
         return stream.read(limit)
 
 
-def build_in_child(request: Request) -> Built:
-    with tempfile.TemporaryDirectory(prefix="agent-harness-", ignore_cleanup_errors=True) as name:
-        folder, file = Path(name), request.filename
-        status = _ask(request, folder)
-        output, result = plain(_read(folder / OUTPUT, _MAX_TEXT)), _read(folder / RESULT, MAX_BYTES + 1)
-        if status is None:
-            sys.stderr.write(output)
-            problem = msg("{file} was still building after {seconds:g} s, and was stopped")
-            raise CompileError(problem.format(file=file, seconds=request.timeout))
-        error, footprint = None, Footprint(unknown=msg("ends its process"))
-        with contextlib.suppress(*MALFORMED):
-            error = from_json(Message, _read(folder / ERROR, 10 * _MAX_TEXT))
-        with contextlib.suppress(*MALFORMED):
-            footprint = from_json(Footprint, _read(folder / FOOTPRINT, MAX_BYTES))
-    if not error and (status or not result):
-        how = signal.strsignal(-status) if status < 0 else msg("exit status {status}", status=status)
-        error = msg("{file} ended its process before it gave a plan ({how})", file=file, how=how)
-    return Built(result, error, output, footprint)
+class Build:
+    """It begins at once. Its result is for one taker: this process, or a fork that is made later."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._temporary = tempfile.TemporaryDirectory(prefix="agent-harness-", ignore_cleanup_errors=True)
+        self._folder = Path(self._temporary.name)
+        self._connection, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            replace(request, environment=environment()).write(self._folder)
+            _send(request.source, str(self._folder), [theirs.fileno()])
+            undo.pop_all()
+
+    def take(self) -> bool:
+        """Whether the result is still to be had."""
+        with contextlib.suppress(OSError):
+            (self._folder / "taken").mkdir()
+            return True
+        return False
+
+    def close(self) -> None:
+        """A build that still runs is stopped."""
+        self._connection.close()
+        self._temporary.cleanup()
+
+    def result(self) -> Built:
+        folder, file = self._folder, self._request.filename
+        with contextlib.closing(self):
+            status = self._status()
+            output, result = plain(_read(folder / OUTPUT, _MAX_TEXT)), _read(folder / RESULT, MAX_BYTES + 1)
+            if status is None:
+                sys.stderr.write(output)
+                problem = msg("{file} was still building after {seconds:g} s, and was stopped")
+                raise CompileError(problem.format(file=file, seconds=self._request.timeout))
+            error, footprint = None, Footprint(unknown=msg("ends its process"))
+            with contextlib.suppress(*MALFORMED):
+                error = from_json(Message, _read(folder / ERROR, 10 * _MAX_TEXT))
+            with contextlib.suppress(*MALFORMED):
+                footprint = from_json(Footprint, _read(folder / FOOTPRINT, MAX_BYTES))
+        if not error and (status or not result):
+            how = signal.strsignal(-status) if status < 0 else msg("exit status {status}", status=status)
+            error = msg("{file} ended its process before it gave a plan ({how})", file=file, how=how)
+        return Built(result, error, output, footprint)
+
+    def _status(self) -> int | None:
+        """The child's exit status, or None if it ran out of time."""
+        child = reply = ""
+        with self._connection.makefile() as replies:
+            try:
+                child = replies.readline()
+                reply = replies.readline()
+            finally:
+                if child and not reply:  # we were interrupted, or its supervisor was killed
+                    with contextlib.suppress(OSError):
+                        os.write(self._connection.fileno(), b"\n")
+                        self._connection.settimeout(_GRACE_SECONDS)
+                        reply = replies.readline()
+                    if not reply:
+                        kill_group(int(child))
+        if not reply:
+            file = self._request.filename
+            raise compile_error("the compiler's process ended while it built {file}", file=file)
+        status: int | None = json.loads(reply)
+        return status

@@ -14,7 +14,6 @@ import shutil
 import socket
 import sys
 import time
-import traceback
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +22,7 @@ from typing import Any
 from agent_harness.compiler.cleanup import adopt_orphans, end_orphans
 from agent_harness.compiler.frontends.build import draft
 from agent_harness.compiler.options import Options
-from agent_harness.compiler.process import child
+from agent_harness.compiler.process import child, shortcuts
 from agent_harness.compiler.process.request import Request
 from agent_harness.plan import Buffer
 from agent_harness.plan.architectures import DEFAULT_ARCH
@@ -44,8 +43,8 @@ _MODULES = {
 
 def serve(client: int) -> None:
     """Stdin is a socket. A message names libraries to load and, with a connection, a request's folder."""
-    sys.meta_path.insert(0, _NoTorchForCompilers())
-    _hurry()
+    sys.meta_path.insert(0, shortcuts.WithoutUnusedImports())
+    inspect.getframeinfo = shortcuts.frame_without_text  # TVMScript wants only the frames of inspect.stack()
     # A sandbox with no network, like Codex's, refuses getsockname, send and shutdown even on a socket pair.
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fileno=0)
     while True:
@@ -105,7 +104,7 @@ def _preload(library: str) -> None:
         for name in _MODULES[library]:
             import_module(name)
         if library == "tvm":
-            _hurry_tvmscript()
+            shortcuts.hurry_tvmscript()
             _rehearse()
 
 
@@ -115,33 +114,3 @@ def _rehearse() -> None:
 
     step = resize(Buffer("x", (1,), "bfloat16"), Buffer("y", (2,), "bfloat16"))
     draft(step, {}, Options(DEFAULT_ARCH, 1))
-
-
-def _hurry() -> None:
-    """TVMScript calls inspect.stack() for each function, for the frames alone. That looks up their text."""
-
-    def frame_info(frame: Any, context: int = 1) -> inspect.Traceback:
-        return inspect.Traceback(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, None, None)
-
-    inspect.getframeinfo = frame_info
-
-
-def _hurry_tvmscript() -> None:
-    """It converts each expression's syntax tree there and back, and asks these two about every node."""
-    from tvm.script.parser.core import doc
-
-    atoms = {type(None), type(...), bool, int, float, complex, str, bytes}
-    doc._is_atomic_type = lambda node: type(node) in atoms
-    doc._get_registry_entry = cache(doc._get_registry_entry)
-
-
-class _NoTorchForCompilers:
-    """TVM and Triton's launcher import torch if they can, which doubles the wait and is of no use here."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "torch":
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            importer = next(frame for frame in frames if "importlib" not in frame.f_code.co_filename)
-            package = str(importer.f_globals.get("__name__")).partition(".")[0]
-            if package in ("tvm", "tvm_ffi") or importer.f_code.co_name == "dynamic_func":
-                raise ModuleNotFoundError(name)

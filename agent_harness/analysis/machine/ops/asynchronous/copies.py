@@ -120,7 +120,7 @@ def each_thread(g: Group) -> Iterator[Group]:
 def barrier_at(g: Group, mode: Mode, place: int, *, visits: bool = False) -> MBarrier:
     """The barrier that one thread's asynchronous operation signals. With `visits`, that is all it does."""
     wave, barriers = g.wave, g.wave.part(MBarriers)
-    mode = replace(mode, space="generic" if mode.space == "generic" else "cluster")
+    mode = mode if mode.space in ("generic", "cluster") else replace(mode, space="cluster")
     offsets = barriers.offsets(g, mode, np.array([place]), g.lanes)
     if visits and wave.monitor.on and wave.grid.cluster_size > 1:
         wave.shared.visit(mode.ins, offsets, g.lanes, wave.clocks.agent[g.sel] + clocks.READ)

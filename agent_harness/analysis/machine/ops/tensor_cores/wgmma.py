@@ -67,6 +67,13 @@ class _Pipelines(dict[int, _Pipeline]):
         return self._found
 
 
+class _Places(dict[tuple[int, int, int, bool], Array]):
+    """The 16-byte cells of shared memory that hold a tile, by its CTA, descriptor, size and order."""
+
+    def __init__(self, wave: Wave) -> None:
+        super().__init__()
+
+
 def _in_flight(g: Group, ins: Instruction, hold: _Hold, *, writes: bool) -> None:
     if hold.accumulates:
         message = say("accumulator-written" if writes else "accumulator-read", who=g.who)
@@ -211,13 +218,26 @@ class _Product:
                 wave.moves.meet(self.ins, tuple(range(first >> 5, (first >> 5) + 4)))
 
     def _tile(self, g: Group, operand: str) -> Array:
-        """Each warp reads its quarter of A and all of B, and must know that they are ready."""
-        descriptors, trans, known = self.descriptors[operand](g), self.trans[operand], g.wave.clocks
-        if (descriptors != descriptors[0]).any():
+        descriptors, trans = self.descriptors[operand](g), self.trans[operand]
+        if np.count_nonzero(descriptors != descriptors[0]):
             raise isa.Unsupported(say("mixed-descriptors"))
-        addresses, leaders = self.form.chunks(operand, int(descriptors[0]), trans), g.lanes[::32]
+        addresses, wave = self.form.chunks(operand, int(descriptors[0]), trans), g.wave
+        # Where no check sees the loads, a tile that was wholly in place once need not be located again.
+        places, key = wave.part(_Places), (g.slot, int(descriptors[0]), len(addresses), trans)
+        if key in places:
+            chunks = wave.shared.items(16).take(places[key])
+        else:
+            chunks = self._load(g, operand, addresses)
+            if not wave.monitor.on and not wave.device.spoils_racy_reads:
+                offsets, inside = wave.shared.locate(addresses, 16, g.lanes[:1], anywhere=False)
+                places |= {key: offsets >> 4} if inside.all() else {}
+        return self.form.tile(operand, chunks.view(np.uint8).reshape(-1, 16), trans)
+
+    def _load(self, g: Group, operand: str, addresses: Array) -> Array:
+        """Each warp reads its quarter of A and all of B, and must know that they are ready."""
+        known, leaders = g.wave.clocks, g.lanes[::32]
         if operand == "a":
-            readers = [np.tile(leaders.repeat(2), 16) if trans else leaders.repeat(32)]
+            readers = [np.tile(leaders.repeat(2), 16) if self.trans["a"] else leaders.repeat(32)]
         else:
             distinct = dict(zip(known.row[leaders].tolist(), leaders, strict=True))
             readers = [np.full(len(addresses), leader) for leader in distinct.values()]
@@ -225,7 +245,7 @@ class _Product:
             # A warp's first thread stands for that warp, and the second thread of all for the four together.
             agents = known.agent[lanes if operand == "a" else g.lanes[1].repeat(len(lanes))] + clocks.WGMMA
             chunks = memory.load(g, self.mode, addresses, 16, lanes, agents)
-        return self.form.tile(operand, chunks.view(np.uint8).reshape(-1, 16), trans)
+        return chunks
 
     def _check_fence(self, g: Group, pipeline: _Pipeline) -> None:
         """A compiler puts its copies and constants wherever it likes, so those alone are no error."""

@@ -28,6 +28,7 @@ from agent_harness.analysis.ptx.flow import flow
 from agent_harness.analysis.ptx.parser import Instruction
 
 MAX_COUNT = 2**20 - 1
+_REMEMBERED = 256  # sets of addresses, each with its place in shared memory
 _DELIVERS, _EXPECTS, _ARRIVES = say("delivers-bytes"), say("expects-bytes"), say("arrives", n=1)
 _MARK = 0x6D62_6172_7269_6572  # what a live barrier's 8 bytes hold, so that a store over them is noticed
 
@@ -128,12 +129,17 @@ class MBarriers(dict[int, MBarrier]):
         super().__init__()
         self.wave = wave
         self.numbers: list[dict[int, int]] = [{} for _ in wave.roster.live_in_cta]
+        self._located: dict[tuple[Instruction, bytes, bytes], Array] = {}  # a loop uses a few again and again
 
     def offsets(self, g: Group, mode: Mode, addresses: Array, lanes: Array) -> Array:
-        pieces = memory.resolve(g, mode, addresses, 8, lanes)
-        if len(pieces) != 1 or pieces[0][0] is not self.wave.shared or len(pieces[0][2]) < len(lanes):
-            raise isa.Illegal(say("bad-mbarrier-address"))
-        return pieces[0][2]
+        if (key := (mode.ins, addresses.tobytes(), lanes.tobytes())) not in self._located:
+            pieces = memory.resolve(g, mode, addresses, 8, lanes)
+            if len(pieces) != 1 or pieces[0][0] is not self.wave.shared or len(pieces[0][2]) < len(lanes):
+                raise isa.Illegal(say("bad-mbarrier-address"))
+            if len(self._located) > _REMEMBERED:
+                self._located.clear()
+            self._located[key] = pieces[0][2]
+        return self._located[key]
 
     def create(self, ins: Instruction, offset: int, count: int, lane: int) -> None:
         wave, slot = self.wave, offset // self.wave.grid.layout.stride

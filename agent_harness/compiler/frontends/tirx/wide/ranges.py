@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import tvm
@@ -42,9 +43,15 @@ def is_signed(node: Any) -> bool:
 
 
 def fits(extremes: Range, dtype: str = "int32") -> bool:
+    least, most = _limits(dtype)
+    return extremes is not None and least <= extremes[0] and extremes[1] <= most
+
+
+@cache
+def _limits(dtype: str) -> tuple[int, int]:
     bits = tvm.DataType(dtype).bits
     least = 0 if dtype.startswith("u") else -(2 ** (bits - 1))
-    return extremes is not None and least <= extremes[0] and extremes[1] < least + 2**bits
+    return least, least + 2**bits - 1
 
 
 def operation(call: Any) -> str:
