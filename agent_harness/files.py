@@ -27,6 +27,11 @@ def cache_dir() -> Path:
     return Path(os.environ.get("AGENT_HARNESS_CACHE") or default)
 
 
+def data_dir() -> Path:
+    """The folder for what a user would not want to lose."""
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "agent-harness"
+
+
 def read_text(path: Path, errors: str = "strict") -> str:
     """A user's UTF-8 file, without its byte-order mark and with plain newlines."""
     try:

@@ -103,6 +103,16 @@ def joined(parts: Iterable[Any], separator: Message | str = _COMMA) -> Message:
     return Message(fields, {"separator": separator, **kept} if kept else {})
 
 
+def verbatim(text: str) -> Message:
+    """Text that has no translation, such as a tool's."""
+    return Message("{text}", {"text": text}) if text else Message("")
+
+
+def message_in(error: Exception) -> Message:
+    """What it says, still without a language if it was given none."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else verbatim(str(error))
+
+
 def sentences(*parts: Message | str | None) -> Message:
     """One after another. Their Chinese has no space between them."""
     kept = [part for part in parts if part]

@@ -1,7 +1,9 @@
 """A caller's arrays as the contents of buffers. A value is kept or refused, never read as another type."""
 
 import math
+import mmap
 import operator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -118,3 +120,12 @@ def _converted(buffer: Buffer, array: np.ndarray) -> np.ndarray:
         )
         raise HarnessError(problem.format(value=array[changed][0], **types))
     return converted
+
+
+def sparse_zeros(nbytes: int) -> np.ndarray:
+    """Bytes that take memory only where they are touched."""
+    no_reserve = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    with suppress(OSError):  # a kernel without huge pages refuses the advice
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8)

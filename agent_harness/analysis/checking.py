@@ -25,12 +25,11 @@ from agent_harness.analysis.ptx.parser import parse
 from agent_harness.analysis.simulation import simulate
 from agent_harness.compiler import Kernel, compile, load_kernel
 from agent_harness.compiler.compiling import ahead
-from agent_harness.compiler.frames import message_in
 from agent_harness.compiler.needs import needed_by
 from agent_harness.compiler.process import client
 from agent_harness.compiler.target import SIMULATED_SMS, choose_arch
 from agent_harness.errors import HarnessError
-from agent_harness.messages import joined, msg, user_error
+from agent_harness.messages import joined, message_in, msg, user_error
 from agent_harness.plan import Plan
 from agent_harness.task import Shape, Task, load_task
 from agent_harness.task.loading import likely_shapes

@@ -21,10 +21,10 @@ _HOMES = {
     "profile": "profiling.request",
     "read_bundle": "bundle",
     "read_results": "bundle",
-    "recorded_suite": "recorded",
+    "recorded_suite": "standings.suites",
     "recordings": "store",
-    "results": "standings",
-    "rival_results": "recorded",
+    "results": "standings.evaluations",
+    "rival_results": "standings.suites",
     "run": "transport.dispatch",
     "save": "store",
 }

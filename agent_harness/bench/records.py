@@ -175,7 +175,12 @@ class CountedLine(SourceLine, Counts):
     stall: str | None
 
 
-class CountedLaunch(TypedDict):
+class CountedLines(TypedDict):
+    totals: Counts
+    lines: list[CountedLine]
+
+
+class CountedLaunch(CountedLines):
     """A counter that the GPU could not give is None, never 0."""
 
     kernel: str
@@ -191,12 +196,11 @@ class CountedLaunch(TypedDict):
     local_stores: float | None
     use: dict[str, float | None]  # each part of the chip's share of its peak
     stalls: dict[str, float]
-    totals: Counts
-    lines: list[CountedLine]
 
 
 class Counters(TypedDict):
     launches: list[CountedLaunch]
+    files: NotRequired[dict[str, bytes]]  # the worker moves these to `Result.files`
 
 
 # The sanitizer
@@ -208,7 +212,11 @@ class SanitizerFinding(TypedDict):
     reports: int
 
 
-class Sanitized(TypedDict):
-    tool: str
+class SanitizerLog(TypedDict):
     count: int  # the tool's own total
     findings: list[SanitizerFinding]
+
+
+class Sanitized(SanitizerLog):
+    tool: str
+    files: NotRequired[dict[str, bytes]]

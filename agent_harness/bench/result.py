@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from agent_harness.bench.experiment import Experiment, title
 from agent_harness.bench.records import Machine
-from agent_harness.bench.wording import Wording, restored, said, stored, verbatim, word
+from agent_harness.bench.wording import Wording, restored, said, stored, word
 from agent_harness.errors import HarnessError
-from agent_harness.messages import Message, msg, reported
+from agent_harness.messages import Message, msg, reported, verbatim
 from agent_harness.terminal import plain, without_tokens
 
 if TYPE_CHECKING:

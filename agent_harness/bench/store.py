@@ -11,7 +11,7 @@ from typing import Any
 from agent_harness.bench.envelope import NewerFormat, read_bytes, seal, unseal
 from agent_harness.bench.result import Result
 from agent_harness.errors import HarnessError
-from agent_harness.files import shipped, write_atomically
+from agent_harness.files import data_dir, shipped, write_atomically
 from agent_harness.messages import msg, user_error
 
 _KEY_DIGITS = 16
@@ -33,8 +33,7 @@ def book_folder() -> Path:
 
 def user_folder() -> Path:
     """Where your own results go. Unlike a cache, they cost GPU time to get again."""
-    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
-    return Path(os.environ.get("AGENT_HARNESS_RECORDINGS") or data / "agent-harness/recordings")
+    return Path(os.environ.get("AGENT_HARNESS_RECORDINGS") or data_dir() / "recordings")
 
 
 def save(result: Result, folder: Path | str | None = None) -> Path:

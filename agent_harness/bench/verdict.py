@@ -10,8 +10,8 @@ from functools import cached_property
 from agent_harness.bench.records import INTERRUPTION_US, Failure, Race
 from agent_harness.bench.result import Result
 from agent_harness.bench.speedup import CONFIDENCE, estimate, ratio
-from agent_harness.bench.wording import restored, said, verbatim, word
-from agent_harness.messages import Message, joined, msg, user_error
+from agent_harness.bench.wording import restored, said, word
+from agent_harness.messages import Message, joined, msg, user_error, verbatim
 from agent_harness.task import Shape, shape_text
 
 JUDGED = ("evaluate", "suite", "large")  # the kinds of experiment that have a verdict

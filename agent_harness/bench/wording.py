@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any, TypedDict
 
-from agent_harness.messages import Message, language, msg
+from agent_harness.messages import Message, language, message_in, msg, verbatim
 
 _WORDS = [
     *(msg("passed"), msg("failed"), msg("not measured")),
@@ -34,11 +34,6 @@ def word(name: str) -> Message:
     return next((known for known in _WORDS if known.id == name), verbatim(name))
 
 
-def verbatim(text: str) -> Message:
-    """Text that has no translation, such as a tool's."""
-    return Message("{text}", {"text": text}) if text else Message("")
-
-
 def said(message: Message, wanted: str | None) -> str:
     """In the `wanted` language, by default the reader's."""
     return message.into(wanted or language())
@@ -53,14 +48,10 @@ def during(reason: Message, stage: Message | None) -> Message:
     return msg("{reason}, while {stage}", reason=reason, stage=stage)
 
 
-def message_of(error: Exception) -> Message:
-    return error.args[0] if error.args and isinstance(error.args[0], Message) else verbatim(str(error))
-
-
 def stored(message: Message) -> Wording:
     def plain(value: Any) -> Any:
         if isinstance(value, Exception):
-            value = message_of(value)
+            value = message_in(value)
         if isinstance(value, Message):
             return stored(value)
         return value if isinstance(value, int | float) else str(value)

@@ -23,7 +23,8 @@ from agent_harness.plan.architectures import DEFAULT_ARCH
 from agent_harness.plan.summary import describe, listing
 from agent_harness.task import Task, load_task, zoo_tasks
 from agent_harness.terminal import plain
-from agent_harness.workflow import calls, findings, workspace
+from agent_harness.workflow import calls, workspace
+from agent_harness.workflow.record import findings
 from agent_harness.workflow.redaction import clipped
 from agent_harness.workflow.run import Run
 

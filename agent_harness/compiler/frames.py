@@ -11,7 +11,7 @@ from pathlib import Path
 from agent_harness.compiler.diagnosis.mistakes import diagnosis
 from agent_harness.compiler.toolkit import explain
 from agent_harness.errors import CompileError, HarnessError
-from agent_harness.messages import Message, joined
+from agent_harness.messages import Message, message_in
 from agent_harness.plan import Location
 from agent_harness.plan.parts import Stack
 
@@ -59,11 +59,6 @@ class Sources:
         else:
             words = diagnosis(error, message, line) or brief(message)
         return CompileError(explain(words, at, self.texts))
-
-
-def message_in(error: Exception) -> Message:
-    """What it says, still without a language if it was given none."""
-    return error.args[0] if error.args and isinstance(error.args[0], Message) else joined([str(error)])
 
 
 def brief(message: str) -> str:

@@ -15,7 +15,7 @@ import yaml
 
 from agent_harness.compiler.kernel_file import is_withheld
 from agent_harness.errors import HarnessError
-from agent_harness.files import read_text, shipped
+from agent_harness.files import data_dir, read_text, shipped
 from agent_harness.knowledge.targets import EVERY, labels
 from agent_harness.messages import joined, language, msg, reported, user_error
 
@@ -73,8 +73,7 @@ class Entry:
 
 def user_folder() -> Path:
     """Your own notes, your promoted kernels and the index of your manuals."""
-    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
-    return Path(os.environ.get("AGENT_HARNESS_KNOWLEDGE") or data / "agent-harness/knowledge").absolute()
+    return Path(os.environ.get("AGENT_HARNESS_KNOWLEDGE") or data_dir() / "knowledge").absolute()
 
 
 def entries() -> dict[str, Entry]:

@@ -8,10 +8,10 @@ from agent_harness.bench.wording import word
 from agent_harness.messages import Message, joined, msg, sentences
 from agent_harness.task import shape_text
 from agent_harness.workflow.archive import copies
-from agent_harness.workflow.findings import checked
 from agent_harness.workflow.reader import Reader
 from agent_harness.workflow.record.attempt import Attempt, Outcome, Request, labelled
 from agent_harness.workflow.record.events import ShapeTiming, name_of
+from agent_harness.workflow.record.findings import checked
 from agent_harness.workflow.record.state import State, beats
 
 

@@ -13,8 +13,9 @@ from agent_harness.compiler.compiling import Precompiled
 from agent_harness.errors import CompileError, HarnessError
 from agent_harness.messages import msg, speaking, user_error
 from agent_harness.task import Task
-from agent_harness.workflow import findings, queue
+from agent_harness.workflow import queue
 from agent_harness.workflow.reader import Reader
+from agent_harness.workflow.record import findings
 from agent_harness.workflow.record.attempt import Check
 from agent_harness.workflow.record.events import Asked, RequestOptions, Settings
 from agent_harness.workflow.record.state import State

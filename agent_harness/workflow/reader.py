@@ -14,8 +14,8 @@ from agent_harness.errors import HarnessError
 from agent_harness.messages import msg, user_error
 from agent_harness.task import Task, task_from_source
 from agent_harness.workflow import sources, workspace
-from agent_harness.workflow.findings import Found
 from agent_harness.workflow.record.attempt import Attempt, Outcome
+from agent_harness.workflow.record.findings import Found
 from agent_harness.workflow.record.ledger import LEDGER, Ledger
 from agent_harness.workflow.record.state import State
 

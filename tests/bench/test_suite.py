@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 
 from agent_harness import HarnessError, bench, load_kernel, load_task
-from agent_harness.bench import evaluation, parts, recorded
+from agent_harness.bench import evaluation, parts
 from agent_harness.bench.envelope import seal
 from agent_harness.bench.host import suite as host
 from agent_harness.bench.host.worker import execute
+from agent_harness.bench.standings.suites import list_suites
 from agent_harness.bench.transport import refresh
 from agent_harness.cli import main
 from agent_harness.task import Task
@@ -210,7 +211,7 @@ def test_a_page_replays_a_suite_with_one_compilation(files, measure, monkeypatch
 
 def test_a_replayed_suite_is_listed_whole_for_make_record(files, tmp_path):
     (tmp_path / "page.suite").write_text(json.dumps([*map(str, files), {}]))
-    recorded.list_suites(tmp_path)
+    list_suites(tmp_path)
     assert sorted(part.label["name"] for part in refresh.shown(tmp_path)) == ["big", "odd", "small"]
 
 

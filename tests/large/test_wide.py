@@ -8,6 +8,7 @@ from tvm.script import tirx as T
 
 import agent_harness as ah
 from agent_harness.analysis import Budget
+from agent_harness.analysis.arrays import sparse_zeros
 from agent_harness.analysis.judges import addresses
 from agent_harness.plan.validate import validate
 
@@ -23,7 +24,7 @@ SIZES = {
 
 def ends(plan, head, tail):
     """What y begins and ends with, if x does so with these."""
-    arrays = {buffer.name: addresses._zeros(buffer.nbytes) for buffer in plan.buffers}
+    arrays = {buffer.name: sparse_zeros(buffer.nbytes) for buffer in plan.buffers}
     x, y = (arrays[name].view("i4") for name in "xy")
     x[: len(head)], x[-len(tail) :] = head, tail
     with addresses._Gpu(plan, Budget(), set(arrays)) as device:

@@ -93,7 +93,8 @@ def _carry(s: Spelling) -> Op:
         total = partial + (operands[-1] if carry_in else subtract)
         return (total, (partial < a) | (total < partial)) if carry_out else total
 
-    return Op((type_,) + ("cc",) * carry_out, (type_,) * (3 if product else 2) + ("cc",) * carry_in, fn)
+    sources = (type_,) * (3 if product else 2)
+    return Op((type_, "cc") if carry_out else (type_,), (*sources, "cc") if carry_in else sources, fn)
 
 
 @form(f"div|rem {INT}")

@@ -5,15 +5,13 @@ it means nothing, so only stray addresses are reported.
 """
 
 import bisect
-import mmap
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
+from agent_harness.analysis.arrays import sparse_zeros
 from agent_harness.analysis.checks.clocks import Array
 from agent_harness.analysis.checks.log import Places, Stop
 from agent_harness.analysis.findings.coverage import Coverage
@@ -32,7 +30,6 @@ from agent_harness.analysis.ptx.parser import Function, Instruction
 from agent_harness.plan import Launch, Plan
 
 STEPS = 12_000  # for which each end of a grid is followed
-_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on
 _ADDRESSES = ("out-of-bounds", "misaligned")
 
 
@@ -40,7 +37,9 @@ def check_addresses(plan: Plan, known: Mapping[str, Array], budget: Budget) -> R
     """`known` has the bytes of the inputs that are small enough to hold their real values."""
     began = time.perf_counter()
     try:
-        arrays = {b.name: known[b.name].copy() if b.name in known else _zeros(b.nbytes) for b in plan.buffers}
+        arrays = {
+            b.name: known[b.name].copy() if b.name in known else sparse_zeros(b.nbytes) for b in plan.buffers
+        }
     except OSError as error:
         message = say("no-address-space", reason=str(error.strerror))
         return Report([Finding("budget", "incomplete", message)])
@@ -51,13 +50,6 @@ def check_addresses(plan: Plan, known: Mapping[str, Array], budget: Budget) -> R
         findings = [finding for finding in device.log.findings.values() if finding.kind in _ADDRESSES]
         report = Report(findings[:1], coverage=Coverage((ran,)))  # the other findings follow from the first
         return replace(report, warp_instructions=count, seconds=time.perf_counter() - began)
-
-
-def _zeros(nbytes: int) -> Array:
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    with suppress(OSError):  # a kernel without huge pages refuses the advice
-        pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 class _Touched(Exception):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.host import tools
-from agent_harness.bench.records import CountedLaunch
+from agent_harness.bench.records import CountedLaunch, CountedLines, Counters
 from agent_harness.bench.result import HostLacks
 from agent_harness.messages import msg, user_error
 from agent_harness.plan import Plan
@@ -73,7 +73,7 @@ _REFUSALS = {
 }
 
 
-def run(experiment: Experiment, device: Device) -> dict[str, Any]:
+def run(experiment: Experiment, device: Device) -> Counters:
     (plan,) = experiment.plans
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -112,7 +112,7 @@ def read_report(ncu: str, report: Path, plan: Plan) -> list[CountedLaunch]:
     for number, metrics in enumerate(read_metrics(page("--page", "raw"))):
         one = ["--launch-skip", str(number), "--launch-count", "1"]
         lines = read_lines(page("--page", "source", "--print-source", "cuda,sass", *one), plan)
-        launches.append(cast(CountedLaunch, metrics | lines))
+        launches.append(cast(CountedLaunch, {**metrics, **lines}))
     if not launches:
         raise user_error("ncu's report holds no kernel")
     return launches
@@ -142,7 +142,7 @@ def read_metrics(raw_page: str) -> list[dict[str, Any]]:
     return launches
 
 
-def read_lines(source_page: str, plan: Plan) -> dict[str, Any]:
+def read_lines(source_page: str, plan: Plan) -> CountedLines:
     """The `totals` of one launch, and the source `lines` that most samples or wasted accesses fall on."""
     by_line: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     file, columns = "", []
@@ -172,7 +172,7 @@ def read_lines(source_page: str, plan: Plan) -> dict[str, Any]:
             lines.append(
                 {**tools.source_line(plan, file, line), **{k: counts[k] for k in _BY_LINE}, "stall": stall}
             )
-    return {"totals": totals, "lines": sorted(lines, key=lambda line: -line["samples"])}
+    return cast(CountedLines, {"totals": totals, "lines": sorted(lines, key=lambda line: -line["samples"])})
 
 
 def _without_log(page: str, reader: Any) -> Any:

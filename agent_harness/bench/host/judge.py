@@ -25,8 +25,8 @@ from agent_harness.bench.host.baseline import BoundBaseline
 from agent_harness.bench.host.device import Call, Device
 from agent_harness.bench.host.roofline import roofline
 from agent_harness.bench.records import Case, Check, Draw, Failure, Judgement, Race
-from agent_harness.bench.wording import stored, verbatim
-from agent_harness.messages import Message, msg, user_error
+from agent_harness.bench.wording import stored
+from agent_harness.messages import Message, msg, user_error, verbatim
 from agent_harness.plan import Plan
 from agent_harness.plan.launch import DriverError
 from agent_harness.task import Baseline, Shape, Task, shape_text

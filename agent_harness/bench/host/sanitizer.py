@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.host import tools
-from agent_harness.bench.records import SanitizerFinding
+from agent_harness.bench.records import Sanitized, SanitizerFinding, SanitizerLog
 from agent_harness.messages import msg, user_error
 from agent_harness.plan import Plan
 
@@ -23,7 +23,7 @@ _PLACE = re.compile(r"\+0x[0-9a-f]+ in (.+?):(\d+)")
 _VARYING = re.compile(r"0x[0-9a-f]+|\(\d+,\d+,\d+\)|\[\d+ hazards?\]")
 
 
-def run(experiment: Experiment, device: Device) -> dict[str, Any]:
+def run(experiment: Experiment, device: Device) -> Sanitized:
     from agent_harness.bench.host.device import KernelStopped
 
     tool = experiment.params["tool"]
@@ -41,7 +41,7 @@ def run(experiment: Experiment, device: Device) -> dict[str, Any]:
     return {"tool": tool, **read_log(log, experiment.plans[0]), "files": {f"{tool}.log": log.encode()}}
 
 
-def read_log(log: str, plan: Plan) -> dict[str, Any]:
+def read_log(log: str, plan: Plan) -> SanitizerLog:
     """`count` is the tool's own total. A log counts as clean only if the plan ran and the tool says so."""
     summary, launched = _SUMMARY.search(log), re.search(rf"{tools.FINISHED}(?: and then (.*))?", log)
     tools.require_support(log)

@@ -15,9 +15,9 @@ import torch
 from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.host.device import Device, KernelStopped, open_device
 from agent_harness.bench.result import HostLacks, Result
-from agent_harness.bench.wording import during, message_of, stored, verbatim
+from agent_harness.bench.wording import during, stored
 from agent_harness.errors import HarnessError
-from agent_harness.messages import Message, msg, use_language
+from agent_harness.messages import Message, message_in, msg, use_language, verbatim
 from agent_harness.plan.gpu import obstacle
 
 # A kind of experiment is performed by `run(experiment, device)` of the module of its name, or of this one.
@@ -53,7 +53,7 @@ def execute(
         found |= {"data": json.loads(json.dumps(data, allow_nan=False)), "files": files}
         status, message = "ok", verbatim("")
     except KernelStopped as stopped:
-        status, message = stopped.status, during(message_of(stopped), doing)
+        status, message = stopped.status, during(message_in(stopped), doing)
     except Exception as error:
         status, message = "error", _explained(error, doing)
         if isinstance(error, HostLacks) or _out_of_memory(error):
@@ -65,7 +65,7 @@ def _explained(error: Exception, doing: Message | None) -> Message:
     if _out_of_memory(error):
         return during(msg("the GPU has too little free memory"), doing)
     if isinstance(error, HarnessError):
-        return message_of(error)
+        return message_in(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
     return during(verbatim(f"{type(error).__name__}: {error} ({place})"), doing)

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 from agent_harness import progress
-from agent_harness.bench import recorded
 from agent_harness.bench.bundle import add_to_bundle, read_results
 from agent_harness.bench.choice import settle
 from agent_harness.bench.envelope import read_bytes
 from agent_harness.bench.evaluation import prepare
 from agent_harness.bench.result import Result
+from agent_harness.bench.standings.suites import list_suites
 from agent_harness.bench.store import save
 from agent_harness.bench.transport import refresh, runner
 from agent_harness.cli.destination import announce_bundle, bundle_host, run_target
@@ -55,7 +55,7 @@ def take_in(args: argparse.Namespace) -> int:
 
 
 def record(args: argparse.Namespace) -> int:
-    recorded.list_suites(args.shown)
+    list_suites(args.shown)
     experiments = refresh.shown(args.shown)
     if args.prune:
         for path in refresh.unused(experiments, args.into):

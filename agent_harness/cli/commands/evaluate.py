@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
-from agent_harness.bench import recorded, standings
 from agent_harness.bench.choice import settle
 from agent_harness.bench.evaluation import Evaluation, Suite, preparer
 from agent_harness.bench.speedup import ratio
+from agent_harness.bench.standings import evaluations
+from agent_harness.bench.standings.suites import latest_suites
 from agent_harness.bench.verdict import share
 from agent_harness.bench.wording import word
 from agent_harness.cli.destination import dispatch, run_target, target
@@ -90,7 +91,7 @@ def results(args: argparse.Namespace) -> None:
     lines: list[list[object]] = []
     notes, code = [], {True: msg("stale"), False: msg("current")}
     if args.rivals:
-        suites = recorded.suites(args.task)
+        suites = latest_suites(args.task)
         rows: list[Any] = [row for suite in suites for row in suite.rows()]
         header += [msg("shapes"), msg("geometric mean"), msg("worst"), msg("at"), msg("code")]
         for suite in suites:
@@ -102,7 +103,7 @@ def results(args: argparse.Namespace) -> None:
             )
             notes.append(joined([f"{suite.task}/{suite.kernel}", suite.credits], msg(": ")))
     else:
-        rows = standings.results(args.task)
+        rows = evaluations.results(args.task)
         header += [msg("baseline"), msg("speed-up"), msg("interval"), msg("code")]
         for row in rows:
             figures = ratio(row["speedup"]), str(_interval(row["ci_low"], row["ci_high"]))

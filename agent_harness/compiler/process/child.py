@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_harness.compiler.cleanup import adopt_orphans
-from agent_harness.compiler.frames import Sources, message_in
+from agent_harness.compiler.frames import Sources
 from agent_harness.compiler.frontends.build import draft
 from agent_harness.compiler.frontends.cuda import CudaFile
 from agent_harness.compiler.frontends.cuda.includes import Search
@@ -14,7 +14,7 @@ from agent_harness.compiler.process.request import ERROR, FOOTPRINT, OUTPUT, RES
 from agent_harness.compiler.process.tracing import Tracer
 from agent_harness.errors import CompileError, HarnessError
 from agent_harness.files import run_as_module
-from agent_harness.messages import msg
+from agent_harness.messages import message_in, msg
 from agent_harness.plan.codec import plan_to_json, to_json
 
 

@@ -10,9 +10,9 @@ from agent_harness.figures.parts import pick, picker
 from agent_harness.figures.runs.labels import CSS, NOTHING, attempt_line
 from agent_harness.markup import Html, badge, code, html, tag
 from agent_harness.messages import msg
-from agent_harness.workflow.findings import checked
 from agent_harness.workflow.record.attempt import Attempt, Request
 from agent_harness.workflow.record.events import name_of
+from agent_harness.workflow.record.findings import checked
 from agent_harness.workflow.record.state import State
 from agent_harness.workflow.run import Run
 

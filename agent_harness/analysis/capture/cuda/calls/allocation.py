@@ -4,6 +4,7 @@ import mmap
 
 import numpy as np
 
+from agent_harness.analysis.arrays import sparse_zeros
 from agent_harness.analysis.capture.cuda.channel import ARENA_BYTES, ARENA_START, Protection, in_arena
 from agent_harness.analysis.capture.cuda.guards import Answer
 from agent_harness.analysis.capture.cuda.state import Error, Refused, State, answers
@@ -19,7 +20,6 @@ PITCH = 512
 PINNED, DEVICE, MANAGED = 1, 2, 3  # as in cudaMemoryType
 _KINDS = {"cudaMalloc": DEVICE, "cuMemAlloc_v2": DEVICE, "cudaMallocManaged": MANAGED}
 _KINDS |= {"cudaMallocHost": PINNED, "cudaHostAlloc": PINNED}
-_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on
 _LAZY_BYTES = 1 << 24  # from this size on, memory is not counted against the machine's until it is used
 
 
@@ -34,9 +34,7 @@ class Heap:
 
 
 def _zeros(size: int, dtype: type) -> np.ndarray:
-    if size < _LAZY_BYTES:
-        return np.zeros(size, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE), dtype)
+    return np.zeros(size, dtype) if size < _LAZY_BYTES else sparse_zeros(size).view(dtype)
 
 
 def _name(state: State) -> str:

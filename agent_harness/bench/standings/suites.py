@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agent_harness.bench import parts, standings, store
+from agent_harness.bench import parts, store
 from agent_harness.bench.choice import settle
 from agent_harness.bench.envelope import digest
 from agent_harness.bench.evaluation import Suite, prepare_suite
 from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.result import Result
+from agent_harness.bench.standings import evaluations
 from agent_harness.bench.suite import Row
 from agent_harness.bench.transport import dispatch, refresh
 from agent_harness.compiler.target import Target
@@ -64,12 +65,12 @@ def list_suites(shown: Path) -> None:
 
 def rival_results(task: str | None = None) -> list[Row]:
     """A row for each task, kernel file, GPU, shape and rival, from your recordings and the book's."""
-    return [row for suite in suites(task) for row in suite.rows()]
+    return [row for suite in latest_suites(task) for row in suite.rows()]
 
 
-def suites(task: str | None = None) -> list[Suite]:
+def latest_suites(task: str | None = None) -> list[Suite]:
     """Each kernel's suite on each GPU. To tell which shapes are stale, all are compiled again."""
-    found = standings.side_by_side(_latest, standings.grouped("suite", task))
+    found = evaluations.side_by_side(_latest, evaluations.grouped("suite", task))
     return sorted(filter(None, found), key=lambda s: (s.task, str(s.gpu), s.against() or 0))
 
 
@@ -78,7 +79,7 @@ def _latest(newest_first: list[Result]) -> Suite | None:
     whole = Experiment("suite", label=label)
     shapes = {result.label["name"]: result.label["shape"] for result in reversed(newest_first)}
     with suppress(HarnessError):  # the file is gone, or no longer compiles
-        task, kernel = standings.files_of(newest_first[0])
+        task, kernel = evaluations.files_of(newest_first[0])
         shapes = dict(load_task(task).suite)
         whole = prepare_suite(task, kernel, **label["options"])
         keys = {part.label["name"]: part.key for part in parts.split(whole)}

@@ -1,0 +1,1 @@
+"""Where each kernel stands, read from the recordings: what `results` shows."""
