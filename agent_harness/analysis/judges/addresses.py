@@ -43,7 +43,7 @@ def check_addresses(plan: Plan, known: Mapping[str, Array], budget: Budget) -> R
     except OSError as error:
         message = say("no-address-space", reason=str(error.strerror))
         return Report([Finding("budget", "incomplete", message)])
-    with _Gpu(plan, replace(budget, steps=min(budget.steps, STEPS)), set(known)) as device:
+    with _Gpu(plan, replace(budget, steps=min(budget.steps, STEPS)), set(known), values=False) as device:
         device.run(arrays)
         count = device.warp_instructions
         ran = say("ran-in-part" if device.stopped else "ran", n=count, launches=say("end-ctas"))
@@ -71,7 +71,9 @@ class _Sparse(Region):
 
 
 class _Gpu(Gpu):
-    def __init__(self, plan: Plan, budget: Budget, known: set[str]) -> None:
+    """Without `values`, it leaves out the arithmetic that can lead to no address."""
+
+    def __init__(self, plan: Plan, budget: Budget, known: set[str], *, values: bool = True) -> None:
         super().__init__(plan, budget, checks=False, wrap=self._watch)
         self.stopped = False  # some CTA did not reach its end
         # Whether an index that is read from memory is one that a GPU would read there.
@@ -79,19 +81,15 @@ class _Gpu(Gpu):
         self.indices_hold = all(buffer.name in known for buffer in inputs)
         self._largest = max(buffer.nbytes for buffer in plan.buffers)
         self._watchers: dict[Function, Overflows] = {}
+        self._values = values
 
     @cached_property
-    def _is_oblivious(self) -> bool:
-        return are_oblivious(self.parse(module.ptx) for module in self.plan.modules)
+    def _skips(self) -> bool:
+        return not self._values and are_oblivious(self.parse(module.ptx) for module in self.plan.modules)
 
     def _watch(self, ins: Instruction, run: Run) -> Run:
-        if (
-            not ins.flows
-            and only_computes(ins)
-            and self._is_oblivious
-            and ins not in flow(ins.function).deciding
-        ):
-            return lambda g: None  # its result is only data, which leads to no address
+        if self._skips and not ins.flows and only_computes(ins) and ins not in flow(ins.function).deciding:
+            return lambda g: None
         return self._watchers.setdefault(ins.function, Overflows(ins.function, self._largest)).watch(ins, run)
 
     def place(self, region: Region) -> Region:
