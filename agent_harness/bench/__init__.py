@@ -13,7 +13,7 @@ _HOMES = {
     "measure": "script",
     "open_device": "host.device",
     "pack": "bundle",
-    "pick": "choice",
+    "pick": "transport.choice",
     "prepare": "evaluation",
     "prepare_large": "evaluation",
     "prepare_profile": "profiling.request",

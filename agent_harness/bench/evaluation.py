@@ -9,13 +9,13 @@ from typing import Any
 
 from agent_harness import progress
 from agent_harness.bench import parts
-from agent_harness.bench.choice import kernel_name, portable_task, settle
 from agent_harness.bench.envelope import digest
 from agent_harness.bench.experiment import Experiment, source_hash
 from agent_harness.bench.records import Case
 from agent_harness.bench.speedup import CONFIDENCE
 from agent_harness.bench.suite import SuiteVerdict
 from agent_harness.bench.transport import dispatch
+from agent_harness.bench.transport.choice import kernel_name, portable_task, settle
 from agent_harness.bench.verdict import Verdict
 from agent_harness.bench.view import evaluation_card, suite_card
 from agent_harness.compiler import Kernel, Plan, compile

@@ -14,7 +14,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from agent_harness import __version__
-from agent_harness.bench.choice import settle
+from agent_harness.bench.transport.choice import settle
 from agent_harness.compiler import Kernel, compile, load_kernel
 from agent_harness.compiler.kernel_file import zoo_kernels
 from agent_harness.compiler.target import Target, at_hand

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agent_harness.bench.choice import kernel_name, settle
 from agent_harness.bench.envelope import digest, read_bytes, unseal
 from agent_harness.bench.host.judge import Rejected, screen
+from agent_harness.bench.transport.choice import kernel_name, settle
 from agent_harness.compiler import Plan, compile, load_kernel
 from agent_harness.compiler.target import Target
 from agent_harness.errors import CompileError, HarnessError

@@ -10,8 +10,8 @@ import pytest
 
 from agent_harness import HarnessError, Kernel, bench, load_kernel, service
 from agent_harness.bench import remote, store
-from agent_harness.bench.choice import settle
 from agent_harness.bench.transport import dispatch, runner
+from agent_harness.bench.transport.choice import settle
 from agent_harness.cli import main
 from agent_harness.compiler import zoo_kernels
 from agent_harness.compiler.needs import needed_by

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agent_harness.bench.choice import kernel_name, portable_task, settle
 from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.profiling.profile import DESCRIBED_BY, Profile
 from agent_harness.bench.profiling.sanitizer import NOTES as SANITIZERS
 from agent_harness.bench.transport import dispatch
+from agent_harness.bench.transport.choice import kernel_name, portable_task, settle
 from agent_harness.compiler import compile, load_kernel
 from agent_harness.compiler.target import Target
 from agent_harness.errors import HarnessError

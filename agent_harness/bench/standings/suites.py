@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from agent_harness.bench import parts, store
-from agent_harness.bench.choice import settle
 from agent_harness.bench.envelope import digest
 from agent_harness.bench.evaluation import Suite, prepare_suite
 from agent_harness.bench.experiment import Experiment
@@ -17,6 +16,7 @@ from agent_harness.bench.result import Result
 from agent_harness.bench.standings import evaluations
 from agent_harness.bench.suite import Row
 from agent_harness.bench.transport import dispatch, refresh
+from agent_harness.bench.transport.choice import settle
 from agent_harness.compiler.target import Target
 from agent_harness.errors import HarnessError
 from agent_harness.files import read_text, write_atomically

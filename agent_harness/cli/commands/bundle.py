@@ -9,13 +9,13 @@ from pathlib import Path
 
 from agent_harness import progress
 from agent_harness.bench.bundle import add_to_bundle, read_results
-from agent_harness.bench.choice import settle
 from agent_harness.bench.envelope import read_bytes
 from agent_harness.bench.evaluation import prepare
 from agent_harness.bench.result import Result
 from agent_harness.bench.standings.suites import list_suites
 from agent_harness.bench.store import save
 from agent_harness.bench.transport import refresh, runner
+from agent_harness.bench.transport.choice import settle
 from agent_harness.cli.destination import announce_bundle, bundle_host, run_target
 from agent_harness.cli.output import print_json
 from agent_harness.compiler import load_kernel, zoo_kernels

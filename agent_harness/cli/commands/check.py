@@ -130,7 +130,7 @@ def _check_task(args: argparse.Namespace) -> Report:
     warm_up(args.second, args.first)  # it takes as long as the imports below, and the task's of torch
 
     from agent_harness.analysis.checking import check, head_start
-    from agent_harness.bench.choice import settle
+    from agent_harness.bench.transport.choice import settle
     from agent_harness.task import load_task
 
     budget = _budget(args)

@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from agent_harness.bench.choice import settle
 from agent_harness.bench.evaluation import Evaluation, Suite, preparer
 from agent_harness.bench.speedup import ratio
 from agent_harness.bench.standings import evaluations
 from agent_harness.bench.standings.suites import latest_suites
+from agent_harness.bench.transport.choice import settle
 from agent_harness.bench.verdict import share
 from agent_harness.bench.wording import word
 from agent_harness.cli.destination import dispatch, run_target, target

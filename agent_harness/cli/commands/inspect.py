@@ -2,7 +2,7 @@
 
 import argparse
 
-from agent_harness.bench.choice import settle
+from agent_harness.bench.transport.choice import settle
 from agent_harness.cli.destination import run_target
 from agent_harness.cli.output import print_json
 from agent_harness.cli.values import FORMS
