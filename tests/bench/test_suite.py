@@ -205,14 +205,16 @@ def test_a_page_replays_a_suite_with_one_compilation(files, measure, monkeypatch
     compile, shapes = evaluation.compile, []
     monkeypatch.setattr(evaluation, "compile", lambda k, s, **o: shapes.append(s) or compile(k, s, **o))
     assert (bench.recorded_suite(*files).verdict, shapes) == ("passed", [{"N": 64}])
+    assert bench.recorded_suite(*files, suite={"other": {"N": 96}}).worst.label == "other"
     edited = load_kernel(files[1]).replace("2 * x[i]", "3 * x[i]")
     assert bench.recorded_suite(files[0], edited).verdict == "not measured"
 
 
 def test_a_replayed_suite_is_listed_whole_for_make_record(files, tmp_path):
     (tmp_path / "page.suite").write_text(json.dumps([*map(str, files), {}]))
+    (tmp_path / "other.suite").write_text(json.dumps([*map(str, files), {"suite": {"other": {"N": 32}}}]))
     list_suites(tmp_path)
-    assert sorted(part.label["name"] for part in refresh.shown(tmp_path)) == ["big", "odd", "small"]
+    assert sorted(part.label["name"] for part in refresh.shown(tmp_path)) == ["N=32", "big", "odd", "small"]
 
 
 def test_a_run_is_scored_on_the_suite_over_several_bundles(files, measure, tmp_path):

@@ -23,18 +23,22 @@ from agent_harness.files import read_text, write_atomically
 from agent_harness.task import Shape, Task, load_task
 
 
-def recorded_suite(task: str | Path | Task, kernel: Any = None, **options: Any) -> Suite:
+def recorded_suite(
+    task: str | Path | Task, kernel: Any = None, *, suite: Mapping[str, Shape] | None = None, **options: Any
+) -> Suite:
     """A suite's recordings, by default of the zoo's best kernel for Hopper. Nothing is measured.
 
     The first shape is compiled, and must give the code that was recorded. Another is compiled only if it has
-    no recording that was made from the same texts. `options` go to `prepare_suite`.
+    no recording that was made from the same texts. `suite` names other shapes than the task's own, and
+    `options` go to `prepare_suite`.
     """
     task = load_task(task)
     kernel, options = settle(task, kernel, options, Target())
-    shapes = list(task.suite.values())
+    named = suite or task.suite
+    shapes = list(named.values())
     first = prepare_suite(task, kernel, shapes=shapes[:1], **options)
     if (shown := os.environ.get("AGENT_HARNESS_SHOWN")) and "zoo" in first.label:
-        recipe = [*first.label["zoo"], first.label["options"]]
+        recipe = [*first.label["zoo"], first.label["options"] | ({"suite": dict(suite)} if suite else {})]
         write_atomically(Path(shown) / f"{digest(recipe)}.suite", json.dumps(recipe).encode())
     known = [result for result in store.in_preference() if result.kind == "suite"]
 
@@ -49,17 +53,18 @@ def recorded_suite(task: str | Path | Task, kernel: Any = None, **options: Any) 
         ]
         vouched = [r for r in alike if any(r.gpu == other.gpu for other in offered[0])]
         offered.append(offered[0] and (vouched or of(prepare_suite(task, kernel, shapes=[shape], **options))))
-    suite = _merged(first, task.suite, offered)
-    if suite.verdict == "not measured":
+    whole = _merged(first, named, offered)
+    if whole.verdict == "not measured":
         dispatch.unmeasured.add(first.key)
-    return suite
+    return whole
 
 
 def list_suites(shown: Path) -> None:
     """Compile the suites that pages have replayed, and leave their experiments with the others."""
     for path in {path.name: path for path in sorted(shown.rglob("*.suite"))}.values():
         task, kernel, options = json.loads(read_text(path))
-        for part in parts.split(prepare_suite(task, kernel, **options)):
+        shapes = list(options.pop("suite", {}).values())
+        for part in parts.split(prepare_suite(task, kernel, shapes=shapes, **options)):
             refresh.note(part, path.parent)
 
 
