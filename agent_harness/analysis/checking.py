@@ -93,7 +93,7 @@ def head_start(
                 builds = [(shape, SIMULATED_SMS) for shape in shapes or likely_shapes(task, "simulated")]
                 builds += [] if shapes else [(shape, MANY_SMS) for shape in likely_shapes(task, "large")]
                 arch = choose_arch(arch, needed_by(kernel))
-                stack.enter_context(ahead(kernel, builds[: 2 * (cores - 1)], arch, knobs))
+                stack.enter_context(ahead(kernel, builds[: 2 * cores if cores > 1 else 0], arch, knobs))
         yield
 
 

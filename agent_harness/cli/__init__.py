@@ -32,7 +32,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # this process is the command
+    is_the_process = argv is None
+    if argv is None:
         argv = sys.argv[1:]
         sys.excepthook = _print_traceback
         _hide_secrets()
@@ -40,7 +41,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
     with spoken(asked_for(argv)):
-        return in_its_run(argv, partial(_command, argv))
+        status = in_its_run(argv, partial(_command, argv))
+    if is_the_process and "torch" in sys.modules and "check" in argv[:1] and "--run" not in argv:
+        atexit.register(_leave, status)
+    return status
+
+
+def _leave(status: int) -> None:
+    """Run the other exit handlers, but do not take torch apart, which is slow."""
+    atexit.unregister(_leave)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(status)
 
 
 def _command(argv: Sequence[str], listening: Listening) -> int:
