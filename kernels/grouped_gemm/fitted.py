@@ -15,7 +15,8 @@ BN, BK = 128, 64  # each of two warpgroups takes 64 rows of W; BK is one 128-byt
 ROOM = 1536  # rows in the ring of stages
 LEAST = 256  # rows that a stage takes at least, lest short tiles crowd tall ones out of the memory's queues
 DEPTH = ROOM // LEAST + 1
-TMA = {"dispatch": "tma_explicit", "prefetch_tensormap": True, "tensormap_l2_promotion": "L2::128B"}
+FEW = 3  # with so many waves of tiles or fewer, a last wave that is part empty costs much
+TMA = {"dispatch": "tma_explicit", "tensormap_l2_promotion": "L2::128B"}
 STMATRIX = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
 SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.s32"
 ALL = T.uint32(0xFFFFFFFF)
@@ -60,38 +61,56 @@ def switch(rows, cases, emit, *arguments):
 class Walk:
     """A warp's way through the tiles, which are numbered group by group. Each lane looks at one group.
 
-    A group's rows are dealt evenly to `tall` tiles, the fewest that hold them. The tile at hand has `rows`
-    rows from row `m`, and is in column `col` of the tiles. Past the last tile, `rows` is 0.
+    A group's rows are dealt evenly to `tall` tiles, the fewest that keep each within `limit`. The tile at
+    hand has `rows` rows from row `m`, and is in column `col` of the tiles. Past the last, `rows` is 0.
     """
 
     def __init__(self, offsets, cols, band, lane):
-        self.offsets, self.groups, self.cols, self.band, self.lane = (
-            offsets,
-            offsets.shape[0],
-            cols,
-            band,
-            lane,
-        )
+        self.offsets, self.cols, self.band, self.lane = offsets, cols, band, lane
+        self.groups, self.limit = offsets.shape[0], T.local_scalar("int32")
         self.base, self.start, self.size, self.upto, self.total = (T.local_scalar("int32") for _ in range(5))
         self.group, self.tall, self.m, self.rows, self.col = (T.local_scalar("int32") for _ in range(5))
 
     def edge(self, group):
         """Where a group starts. Those past the last are empty."""
-        return T.if_then_else(group > 0, self.offsets[T.min(group, self.groups) - 1], 0)
+        end, before = T.alloc_local((1,), "int32"), T.max(T.min(group, self.groups) - 1, 0)
+        T.evaluate(T.ptx.ld.global_.s32(end[0], self.offsets.ptr_to([before])))  # .nc forbids an early start
+        return T.Select(group > 0, end[0], 0)
 
-    @T.inline
-    def count(self, tiles):
-        mine: T.int32 = 0
-        for batch in T.serial(T.ceildiv(self.groups, 256), unroll=False):
-            for i in T.unroll(8):  # so that these loads are in flight together
-                group: T.let = batch * 256 + i * 32 + self.lane
-                mine = mine + T.ceildiv(self.edge(group + 1) - self.edge(group), BM)
-        T.ptx.redux_sync.add.s32(tiles, mine * self.cols, ALL)
+    def tiles_for(self, rows):
+        return T.truncdiv(rows + self.limit - 1, self.limit)
 
     @T.inline
     def begin(self):
         self.base = -32
         self.total = 0
+        self.limit = BM
+
+    @T.inline
+    def plan(self, M, clusters, needed):
+        """Fit the tiles to whole waves: find the `limit`, and how many clusters are `needed`."""
+        tall: T.int32 = 0
+        live: T.int32 = 0  # groups that have rows
+        largest: T.int32 = 0
+        for batch in T.serial(T.ceildiv(self.groups, 256), unroll=False):
+            for i in T.unroll(8):  # so that these loads are in flight together
+                group: T.let = batch * 256 + i * 32 + self.lane
+                size: T.int32 = self.edge(group + 1) - self.edge(group)
+                tall = tall + T.ceildiv(size, BM)
+                live = live + T.min(size, 1)
+                largest = T.max(largest, size)
+        T.ptx.redux_sync.add.s32(tall, tall, ALL)
+        T.ptx.redux_sync.add.s32(live, live, ALL)
+        T.ptx.redux_sync.max.s32(largest, largest, ALL)
+        waves: T.int32 = T.max(T.ceildiv(tall * self.cols, clusters), 1)
+        needed[0] = T.truncdiv(tall * self.cols + waves - 1, waves)
+        if waves <= FEW and largest > 2 * UNIT:
+            # Shorter tiles give idle clusters work. A limit of h rows makes at most (M - live) // h + live
+            # tiles in a column, and those must still fit the waves.
+            height: T.int32 = T.truncdiv(M - live, T.truncdiv(waves * clusters, self.cols) - live + 1) + 1
+            if height < T.min(largest, BM):
+                self.limit = T.max(T.ceildiv(height, UNIT), 2) * UNIT
+                needed[0] = clusters
 
     @T.inline
     def seek(self, ticket):
@@ -99,7 +118,7 @@ class Walk:
             self.base = self.base + 32
             self.start = self.edge(self.base + self.lane)
             self.size = self.edge(self.base + self.lane + 1) - self.start
-            self.upto = T.ceildiv(self.size, BM) * self.cols
+            self.upto = self.tiles_for(self.size) * self.cols
             for i in T.unroll(5):  # sum over this lane and those below it
                 below: T.int32 = T.tvm_warp_shuffle_up(ALL, self.upto, 1 << i, 32, 32)
                 self.upto = self.upto + T.Select(self.lane >= 1 << i, below, 0)
@@ -113,7 +132,7 @@ class Walk:
             self.m = from_lane(self.start, owner)
             size: T.int32 = from_lane(self.size, owner)
             self.rows = size
-            self.tall = T.ceildiv(size, BM)
+            self.tall = self.tiles_for(size)
             tile: T.int32 = ticket - from_lane(self.upto, owner) + self.tall * self.cols
             self.col = tile
             if self.tall > 1:
@@ -308,6 +327,7 @@ def reset(first):
         T.device_entry()
         T.cta_id([1])
         T.thread_id([1])
+        T.ptx.griddepcontrol.launch_dependents()
         workspace_next[0] = first
 
     return reset_counter
@@ -335,6 +355,7 @@ def build(G, M, N, K, sms, pair=None, claim=None, stream=None, band=8):
     pair, claim, stream = (choose(G, M, N, sms)[name] if x is None else x for name, x in given.items())
     assert pair in (1, 2) and pair <= sms, "a cluster is one CTA or two, each with an SM"
     cols, steps, clusters = (N + BN * pair - 1) // (BN * pair), (K + BK - 1) // BK, sms // pair
+    few = -(-M // BM) * cols <= FEW * clusters
     heights = list(range(UNIT, BM + 1, UNIT))
 
     @T.prim_func
@@ -347,6 +368,8 @@ def build(G, M, N, K, sms, pair=None, claim=None, stream=None, band=8):
     ):
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # without this, ptxas ignores setmaxnreg
+        if claim:
+            T.ptx.griddepcontrol.wait()  # so this launch may start before the counter is set
         cta = T.cta_id([clusters * pair])
         if pair > 1:
             T.cta_id_in_cluster([pair])
@@ -378,13 +401,12 @@ def build(G, M, N, K, sms, pair=None, claim=None, stream=None, band=8):
                 walk = Walk(offsets, cols, band, lane)
                 ticket = T.alloc_local((1,), "int32")
                 ticket[0] = cta // pair
-                stride: T.int32 = 0
-                if not claim:  # no more CTAs than it takes, so that all of them end together
-                    total = T.local_scalar("int32")
-                    walk.count(total)
-                    stride = T.ceildiv(total, T.max(T.ceildiv(total, clusters), 1))
-                    ticket[0] = T.Select(ticket[0] < stride, ticket[0], total)
+                stride = T.alloc_local((1,), "int32")
                 walk.begin()
+                if not claim or few:
+                    walk.plan(M, clusters, stride)
+                if not claim:  # no more CTAs than it takes, so that all of them end together
+                    ticket[0] = T.Select(ticket[0] < stride[0], ticket[0], 2**31 - 1)
                 while True:
                     walk.seek(ticket[0])
                     if walk.rows == 0:
@@ -414,11 +436,9 @@ def build(G, M, N, K, sms, pair=None, claim=None, stream=None, band=8):
                         if claim and pair > 1:
                             relay.share(ticket, rank)
                     if claim:
-                        T.ptx.redux_sync.max.s32(
-                            ticket[0], ticket[0], ALL
-                        )  # the elected lane's is the latest
+                        T.ptx.redux_sync.max.s32(ticket[0], ticket[0], ALL)  # the elected lane's is latest
                     else:
-                        ticket[0] = ticket[0] + stride
+                        ticket[0] = ticket[0] + stride[0]
                 if T.cuda.elect_sync():  # the same lane as before, which alone has followed the ring
                     tiles[slot.stage, 1] = 0
                     ring.full.arrive(slot.stage)
