@@ -1,8 +1,8 @@
-"""The packed task is what it says, and the two balanced kernels are sound and split when they should."""
+"""The packed task is what it says, and `balanced` is sound on both tasks and cuts its jobs as it should."""
 
-import ast
 import itertools
 import runpy
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +11,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from agent_harness import HarnessError, check, compile, load_kernel, load_task
+from agent_harness.analysis import simulate
 from agent_harness.analysis.mutation import mutants
 
-PACKED = load_task("attention_packed")
+DENSE, PACKED = load_task("attention"), load_task("attention_packed")
 KERNELS = Path(__file__).parents[2] / "kernels"
 
 
@@ -21,8 +22,16 @@ def only(task, case):
     return replace(task, distributions={case: task.distributions[case]})
 
 
-def built(name, shape, **knobs):
-    plan = compile(load_kernel(name).with_knobs(**knobs), shape, sms=2)
+def of_lengths(case, *lengths):
+    def draw(rng, **shape):
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        return PACKED.distributions[case](rng, **shape) | {"offsets": offsets}
+
+    return replace(PACKED, distributions={case: draw})
+
+
+def built(task, shape, sms, **knobs):
+    plan = compile(load_kernel("balanced", task.name).with_knobs(**knobs), shape, sms=sms)
     assert str(plan).count("spills     none") == str(plan).count("no notes") == len(plan.launches)
     return plan
 
@@ -46,44 +55,57 @@ def test_a_meaningless_packed_shape_is_refused(sizes):
         PACKED.buffers(PACKED.timed[0] | sizes)
 
 
-def test_split_packed_jobs_over_several_bands_and_more_sequences_than_lanes():
-    shape = {"B": 34, "N": 420, "H": 3, "G": 1, "D": 64, "causal": 1}
+def test_split_jobs_of_twelve_strips_over_several_bands_and_more_sequences_than_lanes():
+    shape = {"B": 34, "N": 420, "H": 2, "G": 1, "D": 64, "causal": 1}
+    task = of_lengths("large", 17, 1, *[0] * 30, 132, 270)  # the longest is past the first 32
+    plan = compile(load_kernel("attention_packed/balanced").with_knobs(splits=2, warps=12), shape, sms=2)
+    assert str(plan).count("no notes") == len(plan.launches)  # with 160 registers, no product is serialised
+    assert check(task, plan, shapes=[shape]).verdict == "clean"
 
-    def draw(rng, **shape):  # most are empty, and the longest is past the first 32
-        offsets = torch.tensor([0, 17, *[18] * 31, 150, 420], dtype=torch.int32)
-        return PACKED.distributions["large"](rng, **shape) | {"offsets": offsets}
 
-    plan = built("attention_packed/balanced", shape, splits=2, short=1)
-    assert check(replace(PACKED, distributions={"drawn": draw}), plan, shapes=[shape]).verdict == "clean"
+def without_each_line(plan):
+    """For each line that orders anything, the plan without any of the copies that were inlined from it."""
+    copies = defaultdict(list)
+    for mutant in mutants(plan):
+        copies[mutant.locations[-1].line, mutant.text].append(mutant.plan.modules[-1].ptx.split("\n"))
+    *others, module = plan.modules
+    for line, versions in copies.items():
+        rows = zip(module.ptx.split("\n"), *versions, strict=True)
+        ptx = "\n".join(next((new for new in row if new != row[0]), row[0]) for row in rows)
+        yield line, replace(plan, modules=(*others, replace(module, ptx=ptx, cubin=b"")))
 
 
 def test_each_line_that_orders_anything_is_needed():
-    task, shape = only(load_task("attention"), "falling"), {"B": 1, "H": 2, "G": 2, "T": 200, "causal": 1}
-    plan = built("attention/balanced", shape, stages=5)
-    assert check(task, plan, shapes=[shape]).verdict == "clean"
-    lines = {}
-    for mutant in mutants(plan):
-        lines.setdefault((mutant.locations[-1].line, mutant.text), []).append(mutant)
-    survivors = []
-    for (_, text), copies in lines.items():
-        verdicts = (check(task, mutant.plan, shapes=[shape]).verdict for mutant in copies)
-        if not any(verdict in ("error", "review") for verdict in verdicts):
-            survivors.append(text)
-    # The wait before the end is posted matters only if a CTA's last job is long enough to wrap the ring.
-    assert survivors == ["self.ring.empty.wait(self.slot.stage, self.slot.phase)"]
+    """The tasks share the kernel, so a line that one of them needs is not tried on the other."""
+    packed = of_lengths("normal", 130, 7), {"B": 2, "N": 137, "H": 1, "G": 1, "D": 64, "causal": 1}, 4
+    dense = only(DENSE, "normal"), {"B": 1, "H": 2, "G": 2, "T": 100, "causal": 1}, 8
+    needed = {}
+    for task, shape, warps in (packed, dense):
+        plan, inputs = built(task, shape, sms=1, splits=1, stages=5, warps=warps), task.draw(shape, 0)
+        assert check(task, plan, shapes=[shape]).verdict == "clean"
+        for line, mutant in without_each_line(plan):
+            needed[line] = needed.get(line) or simulate(mutant, inputs).verdict in ("error", "review")
+    assert [text.split("(")[0] for (_, text), is_needed in needed.items() if not is_needed] == [
+        "T.ptx.bar.sync",  # the warpgroups take turns for speed alone
+    ]
 
 
-def test_the_two_kernels_share_their_softmax_and_their_model_of_splits():
-    def shared(task):
-        parts = ast.parse((KERNELS / task / "balanced.py").read_text()).body
-        return [ast.dump(p) for p in parts if getattr(p, "name", "") in ("Ring", "Softmax", "choose_splits")]
-
-    assert len(shared("attention")) == 3 and shared("attention") == shared("attention_packed")
+def cut(B, H, tokens, D=128, causal=True, packed=False, sms=132):
+    """The strips in a job and the segments of one, as `build` would choose them."""
+    kernel = runpy.run_path(str(KERNELS / "attention/balanced.py"))
+    sizes = kernel["choose"](kernel["Sizes"](B, H, H, tokens, D, causal, packed), sms)
+    return sizes.warps, sizes.splits
 
 
 def test_jobs_are_split_only_if_sms_would_be_idle_for_long():
-    choose = runpy.run_path(str(KERNELS / "attention/balanced.py"))["choose_splits"]
-    assert choose(heads=1, length=8192, group=1, causal=True, sms=132) >= 4  # 64 jobs of up to 64 tiles
-    assert choose(heads=1, length=8192, group=1, causal=True, sms=16) == 1
-    assert choose(heads=1, length=128, group=1, causal=True, sms=132) == 1
-    assert choose(heads=4, length=4224, group=1, causal=False, sms=132) == 1  # one job for each SM
+    assert cut(1, 1, 8192)[1] > 1  # 64 jobs of up to 64 tiles
+    assert cut(1, 1, 8192, sms=16) == (8, 1)
+    assert cut(1, 1, 128)[1] == 1
+    assert cut(1, 4, 4224, causal=False) == (8, 1)  # one job for each SM
+
+
+def test_a_job_is_as_tall_as_suits_the_sequences():
+    assert cut(1, 16, 512) == (4, 1)  # else half of the SMs would be idle
+    assert cut(1, 6, 4096, D=64, causal=False, packed=True) == (12, 1)  # one job for each SM
+    assert cut(128, 16, 8192, D=64, causal=False, packed=True) == (8, 1)  # a third warpgroup would idle
+    assert cut(4, 12, 1500, D=64, causal=False, packed=True) == (12, 1)  # one of them may be long
