@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from agent_harness.bench.evaluation import Evaluation
+from agent_harness.bench.evaluation import Evaluation, Suite
 from agent_harness.bench.profiling import Profile
+from agent_harness.bench.result import origins
 from agent_harness.bench.view import NOT_MEASURED, evaluation_card
 from agent_harness.figures import profiles
 from agent_harness.figures.charts import Bar, Series, bars, plot
@@ -158,4 +159,21 @@ def job_order(orders: Mapping[Text, Sequence[tuple[int, int]]]) -> Figure:
     return Figure(
         Text("The order of a packed batch's jobs", "打包批次中作业的顺序"),
         tabs([(name, chart(jobs)) for name, jobs in orders.items()], selected=len(orders) - 1),
+    )
+
+
+def attempts(tried: Mapping[Text, Suite]) -> Figure:
+    """A run's attempts, with a tab for each of its shapes."""
+    views = []
+    for matches in zip(*(suite.hardest for suite in tried.values()), strict=True):
+        rows = [
+            Bar(Text(f"{number}. {idea.en}", f"{number}. {idea.zh}"), match.speedup, f"{match.speedup:.2f}×")
+            for number, (idea, match) in enumerate(zip(tried, matches, strict=True), 1)
+        ]
+        label = ", ".join(f"{name}={matches[0].shape[name]}" for name in "BNH")
+        views.append((label, bars(rows, reference=(1, Text("the faster rival", "较快的对手")))))
+    return Figure(
+        Text("Each attempt's speed, as a multiple of the faster rival's", "每次尝试的速度（较快对手的倍数）"),
+        tabs(views),
+        origin=origins(replace(suite.result, origin="replayed") for suite in tried.values()),
     )
