@@ -1,4 +1,7 @@
-"""The Grouped GEMMs for prefill and decode, with no GPU."""
+"""The Grouped GEMMs for prefill and decode, with no GPU.
+
+Running this file does the mutation test of the FP8 kernel for Blackwell.
+"""
 
 from dataclasses import replace
 
@@ -8,7 +11,7 @@ import torch
 from agent_harness import check, load_kernel, load_task
 from agent_harness.analysis.mutation import mutation_test
 
-FITTED, PROMOTED = "grouped_gemm/fitted", "grouped_gemm_fp8/promoted"
+FITTED, PROMOTED, BLACKWELL = "grouped_gemm/fitted", "grouped_gemm_fp8/promoted", "grouped_gemm_fp8/blackwell"
 # Where the groups end, N and K, the knobs, and edits that shorten each ring until these few tiles wrap it.
 CASES = {
     FITTED: ([3, 3, 20, 300], (8, 72), {"pair": 2, "claim": True}, {"ROOM = 1536": "ROOM = 768"}),
@@ -18,7 +21,7 @@ CASES = {
         {"width": 256, "claim": True},
         {"SPARE = 1536": "SPARE = 768", "depth=8": "depth=2"},
     ),
-    "grouped_gemm_fp8/blackwell": ([1, 1, 38, 40], (136, 272), {"stages": 2}, {}),
+    BLACKWELL: ([1, 1, 38, 40], (136, 272), {"stages": 2}, {}),
 }
 # Each mutant is parsed and run anew, so these leave one height of tile, and as few tiles as will do.
 MUTATED = {
@@ -31,8 +34,9 @@ MUTATED = {
     PROMOTED: (
         [66, 132, 198],
         (8, 400),
-        {"width": 128, "claim": False},
+        {"width": 64, "claim": False},
         {
+            "1536, 128": "1536, 64",
             "depth=8": "depth=2",
             "tile.rows <= UNIT": "False",
             "T.cta_id([sms])": "T.cta_id([1])",
@@ -48,6 +52,15 @@ HARMLESS = {
     # tile is stored in one part at this height, so no other part waits for its buffer.
     FITTED: ["fence.proxy.async", "bar.warp.sync", "fence", "fence", "cp.async.bulk.wait_group"],
     PROMOTED: ["fence.proxy.async", "bar.warp.sync"],
+    # The simulator lets commits arrive in order, so the producer's last wait adds nothing there. A tcgen05
+    # fence that is missing after a wait or a commit is only a hint.
+    BLACKWELL: [
+        "fence.proxy.async",
+        "mbarrier.try_wait",
+        *(f"tcgen05.fence::{side}_thread_sync" for side in ("after", "after", "before")),
+        "bar.warp.sync",
+        "tcgen05.fence::after_thread_sync",
+    ],
 }
 
 
@@ -73,7 +86,11 @@ def test_it_is_clean_on_empty_short_and_tall_groups(name):
 
 @pytest.mark.parametrize("name", MUTATED)
 def test_every_mutant_is_caught_or_harmless(name):
-    task, kernel, shape = small(name, MUTATED)
+    task, kernel, shape = small(name, CASES | MUTATED)
     results = mutation_test(task, kernel, shape=shape)
     missed = [mutant for mutant, report in results if report.verdict in ("clean", "incomplete")]
     assert [mutant.instruction for mutant in missed] == HARMLESS[name], [mutant.text for mutant in missed]
+
+
+if __name__ == "__main__":
+    test_every_mutant_is_caught_or_harmless(BLACKWELL)
