@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from agent_harness.task import Shape, Task, load_task, shape_text
 
 _LIBRARY = torch.library.Library("agent_harness", "FRAGMENT")
 _ALIGNMENT = 512  # of each workspace, as torch's allocator would give it
+_Form = tuple[torch.Size, torch.dtype, torch.device]
 
 
 def load_operator(source: str | Path | Task, kernel: Any = None, **knobs: Any) -> Callable[..., Any]:
@@ -69,16 +70,31 @@ def _exported(folder: Path) -> Callable[..., Any]:
 def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -> Callable[..., Any]:
     names, axes, example = list(task.timed[0]), _axes(task), task.inputs(**task.timed[0])
 
-    @cache
-    def ready(device: torch.device, *sizes: int) -> _Ready:
-        return _Ready(task, dict(zip(names, sizes, strict=True)), device, plan)
+    takes = [f"{b.name} ({len(b.shape)}-D)" for b in example] + [f"{n}=" for n in names if n not in axes]
+    usage = msg("{name} takes {arguments}", name=name, arguments=", ".join(takes))
+    ranks, is_implied = [len(buffer.shape) for buffer in example], len(axes) == len(names)
 
+    def shape_of(dimensions: Sequence[Sequence[int]], given: Mapping[str, int]) -> Shape:
+        if [len(each) for each in dimensions] != ranks:
+            raise HarnessError(usage)
+        sizes = {size: dimensions[index][axis] - extra for size, (index, axis, extra) in axes.items()}
+        sizes |= given
+        if set(sizes) != set(names):
+            raise HarnessError(usage)
+        return {size: sizes[size] for size in names}
+
+    @cache
+    def ready(sizes: tuple[int, ...], *forms: _Form) -> _Ready:
+        shape = shape_of([form[0] for form in forms], dict(zip(names, sizes, strict=False)))
+        return _Ready(task, shape, forms, plan)
+
+    # In both, `sizes` is empty if the inputs' dimensions say them all: each one costs time to dispatch.
     def launch(sizes: list[int], *inputs: Tensor) -> Any:
-        return _returned(ready(inputs[0].device, *sizes)(inputs))
+        return _returned(ready(tuple(sizes), *[(x.shape, x.dtype, x.device) for x in inputs])(inputs))
 
     def allocate(sizes: list[int], *inputs: Tensor) -> Any:
-        outputs = _outputs(task, dict(zip(names, sizes, strict=True)))
-        return _returned([_empty(buffer, inputs[0].device) for buffer in outputs])
+        shape = shape_of([x.shape for x in inputs], dict(zip(names, sizes, strict=False)))
+        return _returned([_maker(buffer, inputs[0].device)() for buffer in _outputs(task, shape)])
 
     title = f"{''.join(filter(str.isalnum, ascii(name)))}_{digest(identity)[:8]}".lstrip("0123456789")
     while hasattr(torch.ops.agent_harness, title):
@@ -97,47 +113,47 @@ def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -
         f"agent_harness::{title}_grad", launch, mutates_args=mutated, schema=schema
     )
     guarded.register_fake(allocate)
-    takes = [f"{b.name} ({len(b.shape)}-D)" for b in example] + [f"{n}=" for n in names if n not in axes]
-    usage = msg("{name} takes {arguments}", name=name, arguments=", ".join(takes))
-    ranks = [len(buffer.shape) for buffer in example]
 
     def call(*inputs: Tensor, **given: int) -> Any:
-        if [x.ndim if isinstance(x, Tensor) else None for x in inputs] != ranks:
+        if len(inputs) != len(ranks):
             raise HarnessError(usage)
-        sizes = {
-            size: inputs[index].shape[axis] - extra for size, (index, axis, extra) in axes.items()
-        } | given
-        if len(sizes) != len(names) or (given and set(sizes) != set(names)):
-            raise HarnessError(usage)
-        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        return (guarded if tracked else bare)([sizes[size] for size in names], *inputs)
+        operator = bare
+        for x in inputs:
+            if not isinstance(x, Tensor):
+                raise HarnessError(usage)
+            if x.requires_grad and torch.is_grad_enabled():
+                operator = guarded
+        if is_implied and not given:
+            return operator([], *inputs)
+        return operator(list(shape_of([x.shape for x in inputs], given).values()), *inputs)
 
     return call
 
 
 class _Ready:
-    """One shape on one device, with all that can be worked out before a call."""
+    """Inputs of one form on one device, with all that can be worked out before a call."""
 
-    def __init__(self, task: Task, shape: Shape, device: torch.device, plan: Callable[..., Plan]) -> None:
-        self.task, self.shape, self.device, self._compile = task, shape, device, plan
-        self.inputs = task.buffers(shape)[: len(task.inputs(**shape))]
-        self.outputs = _outputs(task, shape)
-        self._forms = [(buffer.shape, getattr(torch, buffer.dtype), device) for buffer in self.inputs]
+    def __init__(self, task: Task, shape: Shape, forms: Sequence[_Form], plan: Callable[..., Plan]) -> None:
+        self.task, self.shape, self.device, self._compile = task, shape, forms[0][2], plan
+        self.inputs, self.outputs = task.buffers(shape)[: len(forms)], _outputs(task, shape)
+        for buffer, (dimensions, dtype, device) in zip(self.inputs, forms, strict=True):
+            need = f"{buffer.dtype}{list(buffer.shape)} on {self.device}"
+            found = f"{str(dtype).removeprefix('torch.')}{list(dimensions)} on {device}"
+            if found != need:
+                why = msg("{name} must be {need}, not {found}", name=buffer.name, need=need, found=found)
+                raise HarnessError(why)
+        self._makers = [_maker(buffer, self.device) for buffer in self.outputs]
         self._updated = [index for index, buffer in enumerate(self.inputs) if buffer.name in task.updates]
         self._run: Callable[[list[Tensor]], None] | None = None
 
     def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
-        tensors, device = [], self.device
-        for buffer, form, tensor in zip(self.inputs, self._forms, given, strict=True):
-            if (tensor.shape, tensor.dtype, tensor.device) != form:
-                need = f"{buffer.dtype}{list(buffer.shape)} on {device}"
-                found = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
-                why = msg("{name} must be {need}, not {found}", name=buffer.name, need=need, found=found)
-                raise HarnessError(why)
-            tensors.append(tensor if lies_as(buffer, tensor) else _empty(buffer, device).copy_(tensor))
+        tensors = [
+            tensor if lies_as(buffer, tensor) else _maker(buffer, self.device)().copy_(tensor)
+            for buffer, tensor in zip(self.inputs, given, strict=True)
+        ]
         if self._updated:
             _refuse_overlap({b.name: x for b, x in zip(self.inputs, given, strict=True)}, self.task.updates)
-        outputs = [_empty(buffer, device) for buffer in self.outputs]
+        outputs = [make() for make in self._makers]
         self._run = self._run or self._load()
         self._run(tensors + outputs)
         for index in self._updated:
@@ -184,12 +200,11 @@ def _outputs(task: Task, shape: Shape) -> list[Buffer]:
     return [buffer for buffer in task.outputs(**shape) if buffer.name not in task.updates]
 
 
-def _empty(buffer: Buffer, device: torch.device) -> Tensor:
+def _maker(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
+    dtype = getattr(torch, buffer.dtype)
     if buffer.strides:
-        return torch.empty_strided(
-            buffer.shape, buffer.strides, dtype=getattr(torch, buffer.dtype), device=device
-        )
-    return torch.empty(buffer.shape, dtype=getattr(torch, buffer.dtype), device=device)
+        return partial(torch.empty_strided, buffer.shape, buffer.strides, dtype=dtype, device=device)
+    return partial(torch.empty, buffer.shape, dtype=dtype, device=device)
 
 
 def _returned(outputs: list[Tensor]) -> Any:
