@@ -1,7 +1,9 @@
 """On a GPU: an operator's CPU time, and its error: called directly, in a CUDA graph and by torch.compile.
 
 agent-harness run export --run book/runs/gemm-tune.xz -o fast_gemm
-python benchmarks/exported_operator.py fast_gemm      # or a task of the zoo, such as gemm
+python benchmarks/exported_operator.py fast_gemm      # or tasks of the zoo, such as gemm attention kda
+
+The task must update nothing in place.
 """
 
 import statistics
@@ -13,9 +15,11 @@ from functools import partial
 import torch
 
 from agent_harness import load_task
+from agent_harness.task import Shape, Task, shape_text
 from agent_harness.workflow import load_operator
+from agent_harness.workflow.operator import implied_sizes
 
-CALLS = 100  # too few to fill the GPU's queue, which would make the CPU wait
+CALLS = 50  # too few to fill the GPU's queue, which would make the CPU wait
 
 
 def cpu_us(call: Callable[[], object]) -> float:
@@ -29,26 +33,35 @@ def cpu_us(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def main(source: str) -> None:
-    gemm, task = load_operator(source), load_task(source)
+def measure(task: Task, operator: Callable[..., object], shape: Shape) -> None:
+    inputs = task.draw(shape, 0, "cuda")
+    expected = task.expect(inputs, shape)
+    implied = implied_sizes(task)
+    call = partial(operator, *inputs.values(), **{k: size for k, size in shape.items() if k not in implied})
+    outputs = {"direct": call()}
+    line = f"{task.name} {shape_text(shape)}: {cpu_us(call):.1f} µs a call"
+    if task.name == "gemm":
+        line += f", and torch.mm {cpu_us(partial(torch.mm, inputs['A'], inputs['B'].T)):.1f}"
+    outputs["repeated"] = call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs["graph"] = call()
+    graph.replay()
+    torch.compiler.reset()
+    outputs["compiled"] = torch.compile(lambda: call(), backend="aot_eager", fullgraph=True)()
+    name, tolerance = task.outputs(**shape)[0].name, task.tolerance_of(next(iter(task.distributions)))
+    first = {way: each[0] if isinstance(each, tuple) else each for way, each in outputs.items()}
+    usage = {way: round(float(tolerance.usage(x, expected[name]).max()), 2) for way, x in first.items()}
+    print(f"{line}\n  share of the tolerance: {usage}", flush=True)
+    assert max(usage.values()) <= 1
+
+
+def main(sources: list[str]) -> None:
     print(torch.cuda.get_device_name())
-    for shape in [task.timed[0], *task.checked]:
-        A, B = task.draw(shape, 0, "cuda").values()
-        outputs = {"direct": gemm(A, B)}
-        ours, theirs = cpu_us(partial(gemm, A, B)), cpu_us(partial(torch.mm, A, B.T))
-        print(shape, f"CPU time {ours:.1f} µs a call, and torch.mm {theirs:.1f}", flush=True)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            outputs["graph"] = gemm(A, B)
-        graph.replay()
-        outputs["compiled"] = torch.compile(lambda A, B: gemm(A, B), backend="aot_eager", fullgraph=True)(
-            A, B
-        )
-        expected = task.expect({"A": A, "B": B}, shape)["D"]
-        usage = {way: round(float(task.tolerance.usage(D, expected).max()), 2) for way, D in outputs.items()}
-        print(f"  share of the tolerance: {usage}", flush=True)
-        assert max(usage.values()) <= 1
+    for source in sources:
+        operator, task = load_operator(source), load_task(source)
+        for shape in [task.timed[0], *task.checked[:2]]:
+            measure(task, operator, shape)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

@@ -16,7 +16,7 @@ from agent_harness.plan.architectures import (
     flops_per_cycle,
     runs_on,
 )
-from agent_harness.plan.launch import DriverError, arch_of, attribute_of, call
+from agent_harness.plan.driver import DriverError, arch_of, attribute_of, call
 
 NO_GPU = msg("this machine has no NVIDIA GPU")
 

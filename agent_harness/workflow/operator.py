@@ -68,7 +68,7 @@ def _exported(folder: Path) -> Callable[..., Any]:
 
 
 def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -> Callable[..., Any]:
-    names, axes, example = list(task.timed[0]), _axes(task), task.inputs(**task.timed[0])
+    names, axes, example = list(task.timed[0]), implied_sizes(task), task.inputs(**task.timed[0])
 
     takes = [f"{b.name} ({len(b.shape)}-D)" for b in example] + [f"{n}=" for n in names if n not in axes]
     usage = msg("{name} takes {arguments}", name=name, arguments=", ".join(takes))
@@ -202,16 +202,14 @@ def _outputs(task: Task, shape: Shape) -> list[Buffer]:
 
 def _maker(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
     dtype = getattr(torch, buffer.dtype)
-    if buffer.strides:
-        return partial(torch.empty_strided, buffer.shape, buffer.strides, dtype=dtype, device=device)
-    return partial(torch.empty, buffer.shape, dtype=dtype, device=device)
+    return partial(torch.empty_strided, buffer.shape, buffer.steps, dtype=dtype, device=device)
 
 
 def _returned(outputs: list[Tensor]) -> Any:
     return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
 
-def _axes(task: Task) -> dict[str, tuple[int, int, int]]:
+def implied_sizes(task: Task) -> dict[str, tuple[int, int, int]]:
     """For each size, an input, an axis, and by how much that is longer: by 1 for offsets, or else by 0.
 
     They are found by trying sizes that all differ. If the task refuses those, its own shapes must do.

@@ -6,7 +6,6 @@ Running this file lists its experiments for `make record`, so a test here fails 
 import re
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -94,7 +93,7 @@ def careless():
     return bench.prepare(task, CHEAT.with_knobs(trick="zeros"), shapes=SELF_SHAPES[-1:])
 
 
-def persisting():
+def column_sums(policy, against):
     def with_policy(policy):
         def build(R, C):
             buffers = [Buffer("x", (R, C), "float32"), Buffer("y", (C,), "float32")]
@@ -104,10 +103,10 @@ def persisting():
         return build
 
     task = task_from_source(STREAM_TASK, "task.py")
-    return bench.prepare(task, with_policy("evict_last"), against=with_policy("evict_normal"))
+    return bench.prepare(task, with_policy(policy), against=with_policy(against))
 
 
-def evaluate_beside_a_neighbour(plan, params, source):
+def evaluate_beside_a_neighbour(*plans, params, source):
     import subprocess
     import sys
 
@@ -124,15 +123,14 @@ def evaluate_beside_a_neighbour(plan, params, source):
     with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as neighbour:
         try:
             neighbour.stdout.readline()
-            return judge.run(Experiment("evaluate", params, (plan,), source), open_device("gpu"))
+            return judge.run(Experiment("evaluate", params, plans, source), open_device("gpu"))
         finally:
             neighbour.kill()
 
 
 def crowded():
-    """A script's key has each letter of its arguments, so this one keeps its own copy of the task."""
-    inner, source = trick("honest"), Path(__file__).with_name("crowded_task.txt").read_text(encoding="utf-8")
-    return prepare_script(evaluate_beside_a_neighbour, *inner.plans, params=inner.params, source=source)
+    inner = column_sums("evict_normal", against="evict_normal")
+    return prepare_script(evaluate_beside_a_neighbour, *inner.plans, params=inner.params, source=inner.source)
 
 
 def self_comparison(trial):
@@ -144,7 +142,7 @@ EXPERIMENTS = {
     **{f"self {trial}": lambda trial=trial: self_comparison(trial) for trial in range(20)},
     "shapes": lambda: bench.prepare("gemm", CHEAT.with_knobs(trick="shapes")),
     "careless": careless,
-    "persisting": persisting,
+    "persisting": lambda: column_sums("evict_last", against="evict_normal"),
     "crowded": crowded,
     "too many threads": lambda: misbehaving("too_many_threads", "D[0] = 0;", block=1024),
     "wild": lambda: misbehaving("wild", "D[1LL << 40] = 0;"),

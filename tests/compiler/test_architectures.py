@@ -223,7 +223,7 @@ def driver(monkeypatch):
             state.first = ctypes.string_at(ctypes.c_void_p.from_address(arguments[2]).value, 128)
         return SimpleNamespace(getPtr=lambda: ctypes.addressof(state.map))
 
-    monkeypatch.setattr(launch, "call", call)
+    monkeypatch.setattr("agent_harness.plan.driver.call", call)
     return state
 
 

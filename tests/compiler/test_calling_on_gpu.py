@@ -6,8 +6,9 @@ Running this file lists its experiment for `make record`.
 import pytest
 import torch
 
-from agent_harness import Buffer, HarnessError, bench, compile
-from agent_harness.plan.launch import check_tensor
+from agent_harness import Buffer, Cuda, HarnessError, bench, compile
+from agent_harness.plan import driver
+from agent_harness.plan.launch import LoadedPlan, check_tensor
 
 
 def use_in_a_model(plan):
@@ -40,6 +41,21 @@ def use_in_a_model(plan):
     thread.start()
     thread.join()
     found["thread"] = right()
+    found["frequent"] = True
+    for _ in range(40):  # from the 17th on, its launches are one graph
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1_000_000)
+            A.normal_()
+            plan(A, B, D)
+        found["frequent"] &= right()
+    others = torch.empty(1025, D.numel() + -D.numel() % 8, dtype=D.dtype, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan(A, B, D)
+        for other in others:  # so many addresses that the plan drops its own graph, during this capture
+            plan(A, B, other[: D.numel()].view_as(D))
+    A.normal_()
+    graph.replay()
+    found["frequent, in a graph"] = right() and torch.equal(others[-1, : D.numel()].view_as(D), D)
     try:
         plan(A, B)
     except HarnessError as error:
@@ -59,8 +75,34 @@ def test_a_plan_with_workspace_runs_in_a_graph_on_a_stream_and_in_a_thread():
         "graph": True,
         "stream": True,
         "thread": True,
+        "frequent": True,
+        "frequent, in a graph": True,
         "refusal": "this plan takes the tensors A, B, D, each once",
     }
+
+
+def test_frequent_launches_become_one_graph_unless_the_caller_is_capturing(monkeypatch):
+    calls, capturing = [], set()
+
+    def call(name, *arguments):
+        calls.append(name)
+        return int(name == "cuStreamIsCapturing" and arguments[0] in capturing)
+
+    def launches(stream, *addresses):
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream, raising=False)
+        calls.clear()
+        loaded.start(*addresses)
+        return [name.removeprefix("cu") for name in calls if "Launch" in name]
+
+    monkeypatch.setattr(driver, "call", call)
+    monkeypatch.setattr(driver, "arch_of", lambda device: "sm_90a")
+    step = Cuda("__global__ void k(float* x) { ++*x; }", grid=1, block=1, args=[Buffer("x", (1,), "float32")])
+    loaded, both = LoadedPlan(compile([step, step], arch="sm_90a"), 0), ["LaunchKernelEx"] * 2
+    assert [launches(0, 512) for _ in range(18)] == [both] * 16 + [[*both, "GraphLaunch"], ["GraphLaunch"]]
+    capturing.add(7)
+    assert launches(7, 512) == launches(0, 1024) == both
+    loaded.close()
+    assert calls.count("cuGraphExecDestroy") == 1
 
 
 @pytest.mark.parametrize(

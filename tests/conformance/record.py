@@ -20,7 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from agent_harness.plan.codec import plan_from_json, plan_to_json
-from agent_harness.plan.launch import DriverError, LoadedPlan, call
+from agent_harness.plan.driver import DriverError, call
+from agent_harness.plan.launch import LoadedPlan
 
 VERSION = 1
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -202,8 +202,8 @@ def test_the_driver_is_given_constants_once_and_other_variables_before_each_laun
             calls.append(ctypes.c_uint64.from_address(job).value)
         return arguments[1].decode() if name == "cuModuleGetGlobal" else 0
 
-    monkeypatch.setattr(launch, "call", call)
-    monkeypatch.setattr(launch, "arch_of", lambda device: plan.arch)
+    monkeypatch.setattr("agent_harness.plan.driver.call", call)
+    monkeypatch.setattr("agent_harness.plan.driver.arch_of", lambda device: plan.arch)
     run = launch.LoadedPlan(plan, 0).bind({"x": 4096, "y": 8192})
     run(0)
     run(0)

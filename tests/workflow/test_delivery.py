@@ -77,4 +77,4 @@ def test_a_kernel_of_the_zoo_is_an_operator_in_one_line():
 
 
 def test_the_count_of_packed_sequences_is_read_from_their_offsets():
-    assert operator._axes(load_task("attention_packed"))["B"] == (3, 0, 1)
+    assert operator.implied_sizes(load_task("attention_packed"))["B"] == (3, 0, 1)

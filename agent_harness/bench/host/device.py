@@ -15,8 +15,9 @@ from agent_harness.bench.records import Conditions, Machine
 from agent_harness.errors import HarnessError
 from agent_harness.messages import Message, msg, user_error
 from agent_harness.plan import Buffer, Plan
+from agent_harness.plan.driver import attribute_of, call
 from agent_harness.plan.gpu import local_gpu, obstacle
-from agent_harness.plan.launch import LoadedPlan, attribute_of, call
+from agent_harness.plan.launch import LoadedPlan
 
 Call = Callable[[], Any]
 

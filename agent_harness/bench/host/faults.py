@@ -20,7 +20,8 @@ from agent_harness.bench.experiment import Experiment
 from agent_harness.bench.host.tools import find_tool, require_support
 from agent_harness.messages import user_error
 from agent_harness.plan import Plan
-from agent_harness.plan.launch import DriverError, LoadedPlan, call
+from agent_harness.plan.driver import DriverError, call
+from agent_harness.plan.launch import LoadedPlan
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 PROCESS_LIMIT = 40

@@ -28,7 +28,7 @@ from agent_harness.bench.records import Case, Check, Draw, Failure, Judgement, R
 from agent_harness.bench.wording import stored
 from agent_harness.messages import Message, msg, user_error, verbatim
 from agent_harness.plan import Plan
-from agent_harness.plan.launch import DriverError
+from agent_harness.plan.driver import DriverError
 from agent_harness.task import Baseline, Shape, Task, shape_text
 from agent_harness.task.answer import Answer, refuse_faint_updates
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from agent_harness import __version__
-from agent_harness.plan.launch import call
+from agent_harness.plan.driver import call
 
 IDLE_WORKERS = "AGENT_HARNESS_IDLE_WORKERS"  # how many processes a KCoral server itself has on the GPU
 _SM_CLOCK = 1  # NVML_CLOCK_SM, whose Python name differs between releases of cuda-bindings

@@ -22,7 +22,8 @@ from agent_harness.bench.result import HostLacks
 from agent_harness.messages import msg, user_error
 from agent_harness.plan import Plan
 from agent_harness.plan.codec import plan_from_json, plan_to_json
-from agent_harness.plan.launch import DriverError, LoadedPlan, call
+from agent_harness.plan.driver import DriverError, call
+from agent_harness.plan.launch import LoadedPlan
 
 if TYPE_CHECKING:
     from agent_harness.bench.host.device import Call, Device

@@ -7,7 +7,7 @@ from typing import Any
 
 from agent_harness.errors import HarnessError
 from agent_harness.messages import user_error
-from agent_harness.plan.launch import attribute_of, call
+from agent_harness.plan.driver import attribute_of, call
 
 # By whole name, as a prefix would also take such variables as NVIDIA_API_KEY.
 _NEEDED = """
