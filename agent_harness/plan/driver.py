@@ -23,10 +23,10 @@ def bindings() -> Any:
 
 def call(name: str, *arguments: Any) -> Any:
     """Call the driver's function `name`, raising on failure, and return its result."""
-    status, *results = getattr(bindings(), name)(*arguments)
-    if int(status):
-        raise DriverError(msg("{function} failed with {status}", function=name, status=status.name))
-    return results[0] if results else None
+    returned = getattr(bindings(), name)(*arguments)
+    if returned[0]:
+        raise DriverError(msg("{function} failed with {status}", function=name, status=returned[0].name))
+    return returned[1] if len(returned) > 1 else None
 
 
 def attribute_of(device: Any, name: str) -> int:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from agent_harness.task import Shape, Task, load_task, shape_text
 _LIBRARY = torch.library.Library("agent_harness", "FRAGMENT")
 _ALIGNMENT = 512  # of each workspace, as torch's allocator would give it
 _Form = tuple[torch.Size, torch.dtype, torch.device]
+_form_of = attrgetter("shape", "dtype", "device")
 
 
 def load_operator(source: str | Path | Task, kernel: Any = None, **knobs: Any) -> Callable[..., Any]:
@@ -70,9 +72,10 @@ def _exported(folder: Path) -> Callable[..., Any]:
 def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -> Callable[..., Any]:
     names, axes, example = list(task.timed[0]), implied_sizes(task), task.inputs(**task.timed[0])
 
-    takes = [f"{b.name} ({len(b.shape)}-D)" for b in example] + [f"{n}=" for n in names if n not in axes]
+    free = [size for size in names if size not in axes]
+    takes = [f"{b.name} ({len(b.shape)}-D)" for b in example] + [f"{size}=" for size in free]
     usage = msg("{name} takes {arguments}", name=name, arguments=", ".join(takes))
-    ranks, is_implied = [len(buffer.shape) for buffer in example], len(axes) == len(names)
+    ranks = [len(buffer.shape) for buffer in example]
 
     def shape_of(dimensions: Sequence[Sequence[int]], given: Mapping[str, int]) -> Shape:
         if [len(each) for each in dimensions] != ranks:
@@ -83,17 +86,20 @@ def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -
             raise HarnessError(usage)
         return {size: sizes[size] for size in names}
 
+    def named(sizes: Sequence[int]) -> dict[str, int]:
+        """Each size costs time to dispatch, so only the free ones are passed, unless the caller gave more."""
+        return dict(zip(free if len(sizes) == len(free) else names, sizes, strict=True))
+
     @cache
     def ready(sizes: tuple[int, ...], *forms: _Form) -> _Ready:
-        shape = shape_of([form[0] for form in forms], dict(zip(names, sizes, strict=False)))
+        shape = shape_of([form[0] for form in forms], named(sizes))
         return _Ready(task, shape, forms, plan)
 
-    # In both, `sizes` is empty if the inputs' dimensions say them all: each one costs time to dispatch.
     def launch(sizes: list[int], *inputs: Tensor) -> Any:
-        return _returned(ready(tuple(sizes), *[(x.shape, x.dtype, x.device) for x in inputs])(inputs))
+        return _returned(ready(tuple(sizes), *map(_form_of, inputs))(inputs))
 
     def allocate(sizes: list[int], *inputs: Tensor) -> Any:
-        shape = shape_of([x.shape for x in inputs], dict(zip(names, sizes, strict=False)))
+        shape = shape_of([x.shape for x in inputs], named(sizes))
         return _returned([_maker(buffer, inputs[0].device)() for buffer in _outputs(task, shape)])
 
     title = f"{''.join(filter(str.isalnum, ascii(name)))}_{digest(identity)[:8]}".lstrip("0123456789")
@@ -123,8 +129,8 @@ def _operator(task: Task, name: str, identity: Any, plan: Callable[..., Plan]) -
                 raise HarnessError(usage)
             if x.requires_grad and torch.is_grad_enabled():
                 operator = guarded
-        if is_implied and not given:
-            return operator([], *inputs)
+        if list(given) == free:
+            return operator(list(given.values()), *inputs)
         return operator(list(shape_of([x.shape for x in inputs], given).values()), *inputs)
 
     return call
@@ -147,10 +153,10 @@ class _Ready:
         self._run: Callable[[list[Tensor]], None] | None = None
 
     def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
-        tensors = [
-            tensor if lies_as(buffer, tensor) else _maker(buffer, self.device)().copy_(tensor)
-            for buffer, tensor in zip(self.inputs, given, strict=True)
-        ]
+        tensors = list(given)
+        if not all(map(lies_as, self.inputs, given)):
+            pairs = zip(self.inputs, given, strict=True)
+            tensors = [x if lies_as(b, x) else _maker(b, self.device)().copy_(x) for b, x in pairs]
         if self._updated:
             _refuse_overlap({b.name: x for b, x in zip(self.inputs, given, strict=True)}, self.task.updates)
         outputs = [make() for make in self._makers]
@@ -176,10 +182,13 @@ class _Ready:
             places.append((-1, scratch) if buffer.is_workspace else (names.index(buffer.name), 0))
             scratch += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT if buffer.is_workspace else 0
 
+        workspace = partial(torch.empty_strided, (scratch,), (1,), dtype=torch.uint8, device=device)
+
         def run(tensors: list[Tensor]) -> None:
             if scratch:  # torch's allocator keeps it safe across streams and in graphs
-                tensors.append(torch.empty(scratch, dtype=torch.uint8, device=device))
-            loaded.start(*[tensors[index].data_ptr() + offset for index, offset in places])
+                tensors.append(workspace())
+            addresses = list(map(Tensor.data_ptr, tensors))
+            loaded.start(*[addresses[index] + offset for index, offset in places])
 
         return run
 
