@@ -22,15 +22,17 @@ from agent_harness.workflow.operator import implied_sizes
 CALLS = 50  # too few to fill the GPU's queue, which would make the CPU wait
 
 
-def cpu_us(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        times.append((time.perf_counter() - began) / CALLS * 1e6)
-    return statistics.median(times)
+def cpu_us(*calls: Callable[[], object]) -> list[float]:
+    """The median for each, taken in turns, since a host's speed drifts."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(25):
+        for call, samples in zip(calls, times, strict=True):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            samples.append((time.perf_counter() - began) / CALLS * 1e6)
+    return [statistics.median(samples) for samples in times]
 
 
 def measure(task: Task, operator: Callable[..., object], shape: Shape) -> None:
@@ -39,9 +41,9 @@ def measure(task: Task, operator: Callable[..., object], shape: Shape) -> None:
     implied = implied_sizes(task)
     call = partial(operator, *inputs.values(), **{k: size for k, size in shape.items() if k not in implied})
     outputs = {"direct": call()}
-    line = f"{task.name} {shape_text(shape)}: {cpu_us(call):.1f} µs a call"
-    if task.name == "gemm":
-        line += f", and torch.mm {cpu_us(partial(torch.mm, inputs['A'], inputs['B'].T)):.1f}"
+    square = torch.randn(256, 256, dtype=torch.bfloat16, device="cuda")
+    ours, theirs = cpu_us(call, partial(torch.mm, square, square))
+    print(f"{task.name} {shape_text(shape)}: {ours:.1f} µs a call, and torch.mm {theirs:.1f}")
     outputs["repeated"] = call()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs["graph"] = call()
@@ -51,7 +53,7 @@ def measure(task: Task, operator: Callable[..., object], shape: Shape) -> None:
     name, tolerance = task.outputs(**shape)[0].name, task.tolerance_of(next(iter(task.distributions)))
     first = {way: each[0] if isinstance(each, tuple) else each for way, each in outputs.items()}
     usage = {way: round(float(tolerance.usage(x, expected[name]).max()), 2) for way, x in first.items()}
-    print(f"{line}\n  share of the tolerance: {usage}", flush=True)
+    print(f"  share of the tolerance: {usage}", flush=True)
     assert max(usage.values()) <= 1
 
 
