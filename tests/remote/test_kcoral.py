@@ -120,7 +120,7 @@ def test_more_clients_than_workers_each_get_their_own_result_once(server, tmp_pa
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda experiment: run_remote(experiment, server.url), experiments))
     assert [result.data["y"] for result in results] == [[factor] * 32 for factor in range(8)]
-    assert [len(runs(tmp_path / str(factor))) for factor in range(8)] == [1] * 20
+    assert [len(runs(tmp_path / str(factor))) for factor in range(8)] == [1] * 8
     assert all("bundle.zip" in result.data["package"] and result.origin == "simulated" for result in results)
     assert "no sandbox" in caplog.text
 
