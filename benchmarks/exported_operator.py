@@ -6,7 +6,6 @@ python benchmarks/exported_operator.py fast_gemm      # or tasks of the zoo, suc
 The task must update nothing in place.
 """
 
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -19,20 +18,21 @@ from agent_harness.task import Shape, Task, shape_text
 from agent_harness.workflow import load_operator
 from agent_harness.workflow.operator import implied_sizes
 
+BATCHES = 300
 CALLS = 50  # too few to fill the GPU's queue, which would make the CPU wait
 
 
 def cpu_us(*calls: Callable[[], object]) -> list[float]:
-    """The median for each, taken in turns, since a host's speed drifts."""
+    """The fastest batch of each, taken in turns. A shared host is slower by half for seconds at a time."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(25):
+    for _ in range(BATCHES):
         for call, samples in zip(calls, times, strict=True):
             torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(CALLS):
                 call()
             samples.append((time.perf_counter() - began) / CALLS * 1e6)
-    return [statistics.median(samples) for samples in times]
+    return [min(samples) for samples in times]
 
 
 def measure(task: Task, operator: Callable[..., object], shape: Shape) -> None:
