@@ -81,3 +81,11 @@ def test_a_build_that_was_given_up_before_it_began_says_nothing(tmp_path, capfd)
     process.start()
     process.join()
     assert process.exitcode == 0 and capfd.readouterr() == ("", "")
+
+
+def test_the_server_can_take_its_shortcuts_and_rehearse():
+    """It hides a failure of either, which would only slow each build down."""
+    steps = "shortcuts.hurry_tvmscript(); server._rehearse()"
+    code = f"from agent_harness.compiler.process import server, shortcuts; {steps}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -31,7 +31,7 @@ def frame_without_text(frame: Any, context: int = 1) -> inspect.Traceback:
 
 
 def hurry_tvmscript() -> None:
-    from tvm import runtime, tirx
+    from tvm import ir, runtime
     from tvm.script.parser.core import diagnostics, doc, evaluator
 
     # Its classes are abstract ones, for which `isinstance` searches all subclasses. None is a virtual one.
@@ -82,4 +82,4 @@ def hurry_tvmscript() -> None:
         return texts[self.value]
 
     evaluator._eval_expr, evaluator.ExprEvaluator._visit = evaluate_names_directly, visit_leaves_directly
-    diagnostics.Source.__init__, tirx.StringImm.__str__ = read_once, print_once
+    diagnostics.Source.__init__, ir.StringImm.__str__ = read_once, print_once
