@@ -11,12 +11,11 @@ from tvm.backend.cuda.tile_primitive.tma_utils import SwizzleMode
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
-from agent_harness import Buffer, Tirx, padded
+from agent_harness import Buffer, Tirx
 
 BK = 64  # one 128-byte swizzled row
 SHARED = 226 * 1024  # what a CTA may have, less 1 KiB for the barriers
 TMA = {"dispatch": "tma_explicit", "prefetch_tensormap": True, "tensormap_l2_promotion": "L2::128B"}
-SWIZZLES = {16: SwizzleMode.SWIZZLE_32B_ATOM, 32: SwizzleMode.SWIZZLE_64B_ATOM, 64: "auto"}
 SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 # A release at cluster scope waits for all of the thread's memory traffic. This covers only shared memory.
 FENCE = """__device__ __forceinline__ void release_shared() {
@@ -47,39 +46,108 @@ def position(tile, rows, cols, band):
     return strip * band + place % height, T.Select(strip % 2 == 0, col, cols - 1 - col)
 
 
-@padded("MK,NK->MN", N=8, K=8)  # TMA needs each row to start at a multiple of 16 bytes
-def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=1, depth=1, stages=12):
+@T.inline
+def fetch(values, i, source, row, k):
+    """Load two neighbours of a row that may start at any address, or zeros if they lie outside the matrix."""
+    height, length = T.meta_var([int(size) for size in source.shape])
+    for e in T.unroll(1 + length % 2):  # in one piece if all rows start at multiples of 4 bytes
+        values[i, e] = T.uint32(0)
+        if row < height and k + e < length:
+            if length % 2 == 0:
+                values[i, e] = T.reinterpret("uint32", source.vload([row, k], "bfloat16x2"))
+            else:
+                values[i, e] = T.cast(T.reinterpret("uint16", source[row, k + e]), "uint32")
+
+
+def word(values, i, K):
+    """What `fetch` loaded, as it lay in memory."""
+    return values[i, 0] + values[i, 1] * 2**16 if K % 2 else values[i, 0]
+
+
+def padding(M, N, K):
+    """One launch that copies A and B into rows of whole cache lines, and the two copies."""
+    lines = -(-K // BK)
+    ctas = [-(-height * lines // 64) for height in (M, N)]  # eight warps of eight lines each
+    A, B = (Buffer(name, (height, K), "bfloat16") for name, height in (("A", M), ("B", N)))
+    copies = [Buffer(f"workspace_{x.name}", (x.shape[0], lines * BK), "bfloat16") for x in (A, B)]
+
+    @T.inline
+    def copy(source, target, first, lane):
+        values = T.alloc_local((8, 2), "uint32")
+        for i in T.unroll(8):
+            fetch(values, i, source, (first + i) // lines, (first + i) % lines * BK + 2 * lane)
+        for i in T.unroll(8):
+            row, k = T.meta_var(((first + i) // lines, (first + i) % lines * BK + 2 * lane))
+            T.ptx.st.global_.u32(target.ptr_to([row, k]), word(values, i, K), pred=row < source.shape[0])
+
+    @T.prim_func
+    def pad(
+        A: T.Buffer((M, K), "bfloat16"),
+        B: T.Buffer((N, K), "bfloat16"),
+        long_A: T.Buffer((M, lines * BK), "bfloat16"),
+        long_B: T.Buffer((N, lines * BK), "bfloat16"),
+    ):
+        T.device_entry()
+        cta = T.cta_id([sum(ctas)])
+        thread = T.thread_id([256])
+        T.ptx.griddepcontrol.launch_dependents()  # the next launch may start, and wait
+        if cta < ctas[0]:
+            copy(A, long_A, cta * 64 + thread // 32 * 8, thread % 32)
+        else:
+            copy(B, long_B, (cta - ctas[0]) * 64 + thread // 32 * 8, thread % 32)
+
+    return Tirx(pad, args=[A, B, *copies]), copies
+
+
+def build(
+    M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=1, depth=1, gather=False, stages=12
+):
     """With `pair`, two CTAs multicast Y to each other. Or `split` CTAs of a cluster share a tile's K.
 
     So do `parts` clusters, whose results a second launch adds up. A stage holds `depth` x 64 columns of K.
+    TMA needs rows that start at multiples of 16 bytes. If those of A and B do not, a launch copies them
+    first, or with `gather` threads load the stages in its place.
     """
+    A, B, D = (Buffer(*named, "bfloat16") for named in (("A", (M, K)), ("B", (N, K)), ("D", (M, N))))
+    launches, operands = [], [A, B]
+    if copied := K % 8 > 0 and not gather:
+        launches, operands = padding(M, N, K)
+        launches, K = [launches], operands[0].shape[1]
     (BP, BQ), (P, Q), mates = tile, (N, M) if swap else (M, N), 2 if pair else 1
     rows, cols, steps = -(-P // (BP * mates)), -(-Q // BQ), -(-K // (BK * depth))
     warps, slices, size = BP // 16, split * parts, mates * split
-    assert BP in (64, 128) and BQ in range(16, 257, 16), "a tile is 64 or 128 by a multiple of 16 up to 256"
+    assert BP in (64, 128) and BQ in range(8, 257, 8), "a tile is 64 or 128 by a multiple of 8 up to 256"
+    assert BQ % 16 == 0 or not (pair or gather), "with pair or gather, a tile's width is a multiple of 16"
     assert 1 <= split <= (1 if pair else 8), "a cluster is a pair, or up to 8 CTAs that split K"
+    assert not gather or (BQ <= 128 and not pair), "with gather, a tile is at most 128 wide and not of a pair"
     assert 1 <= slices <= steps, f"each of the {slices} slices of K needs a step, and there are {steps}"
     waves = -(-rows * cols // max(sms // mates, 1)) if slices == 1 else 1
     clusters = -(-rows * cols // waves)  # no more than it takes: an idle SM leaves its power to the others
 
     large = BP * BQ > 128 * 128  # its consumers need the producer's registers
-    W = math.gcd(BQ, 64)  # a warp stores its 16 rows in pieces of this many columns,
-    pieces, slots = BQ // W, min(BQ, 128) // W  # through a ring of buffers
+    loaders = 16 if BP + BQ <= 128 else 8  # the warps that gather: as many as there are registers for
+    # A tile is stored in pieces of 64 columns, through a ring of buffers. A warp has 16 of its rows, which
+    # `swap` makes a quarter of a cache line, so then a team of four warps stores them together.
+    pieces, slots, team = -(-BQ // 64), min(-(-BQ // 64), 2), 4 if swap and split == 1 else 1
+    box = (64, 16 * team) if swap else (16, 64)
+    unit = math.gcd(N, 8)  # rows of D start at multiples of this many elements, and TMA needs 8
     owned = -(-warps // split)  # the warps' results that each CTA adds up
     stage, work = 2 * (BP + BQ) * BK * depth, -(-steps // slices) * waves
-    spare = warps * slots * 16 * W * 2 + owned * (split - 1) * 16 * BQ * 4
+    spare = warps * slots * 16 * 64 * 2 + owned * (split - 1) * 16 * BQ * 4
     reuse = split > 1 and (SHARED - spare) // stage < min(6, work)  # the epilogue then takes over the stages
     stages = min(stages, (SHARED - spare * (not reuse)) // stage, max(work, 2))
+    stages = min(stages, 3) if gather else stages  # what shared memory leaves is L1, which those loads need
     assert stages >= 2, "a consumer holds one stage while it waits for the next"
     wgmma = f"wgmma.mma_async.sync.aligned.m64n{BQ}k16.f32.bf16.bf16"
-    stmatrix = f"stmatrix.sync.aligned.m8n8.x4{'.trans' if swap else ''}.shared.b16"
+    stmatrix = f"stmatrix.sync.aligned.m8n8.x{{}}{'.trans' if swap else ''}.shared.b16"
     # TMA is slow to make up zeros for rows past an edge, so we leave those rows out. A pair cannot: only
     # the copy that each CTA makes for the other keeps them in step.
-    trim = not pair and (P % BP > 0 or Q % BQ > 0)
+    trim = not pair and not gather and (P % BP > 0 or Q % BQ > 0)
     # Slices take steps in turn, and so read neighbouring memory, unless steps would then share cache lines.
     stride = 1 if K % BK else slices
+    tma = TMA | {"prefetch_tensormap": not copied}  # a launch starts early only if its wait comes first
     # What only one cluster reads should not push anything else out of L2.
-    from_x, from_y = (TMA | {"cache_hint": "evict_first" if n == 1 else ""} for n in (cols, rows))
+    from_x, from_y = (tma | {"cache_hint": "evict_first" if n == 1 else ""} for n in (cols, rows))
 
     def corner(tile, rank):
         """Where a CTA's tile begins. Neighbours in the order share rows of the larger operand."""
@@ -114,6 +182,31 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
         for d in T.unroll(depth):
             half = T.meta_var(source[row + at : row + at + BQ // 2, k + d * BK : k + d * BK + BK])
             Tx.copy_async(ring[s * depth + d, at : at + BQ // 2, :], half, cta_mask=0b11, **options)
+
+    @T.inline
+    def gather_stage(Xs, Ys, X, Y, full, empty, slot, p, q, k, warp, lane):
+        """Warps load a stage's rows in turn, into registers, and store them once the stage is free."""
+        xs = T.alloc_local((BP // loaders * depth, 2), "uint32")
+        ys = T.alloc_local((BQ // loaders * depth, 2), "uint32")
+        for i in T.unroll(BP // loaders * depth):
+            fetch(xs, i, X, p + i // depth * loaders + warp, k + i % depth * BK + 2 * lane)
+        for i in T.unroll(BQ // loaders * depth):
+            fetch(ys, i, Y, q + i // depth * loaders + warp, k + i % depth * BK + 2 * lane)
+        r: T.let = p + lane // depth * loaders + warp
+        c: T.let = k + (stride * depth + lane % depth + 1) * BK - 1
+        if lane < BP // loaders * depth and r < P and c < K:  # have L2 fetch the next step's X meanwhile
+            T.ptx.prefetch.global_.L2(X.ptr_to([r, c]))
+        empty.wait(slot.stage, slot.phase)
+        for i in T.unroll(BP // loaders * depth):
+            place = T.meta_var([slot.stage * depth + i % depth, i // depth * loaders + warp, 2 * lane])
+            T.ptx.st.shared.u32(Xs.ptr_to(place), word(xs, i, K))
+        for i in T.unroll(BQ // loaders * depth):
+            place = T.meta_var([slot.stage * depth + i % depth, i // depth * loaders + warp, 2 * lane])
+            T.ptx.st.shared.u32(Ys.ptr_to(place), word(ys, i, K))
+        T.ptx.fence.proxy.async_.shared__cta()  # each lane's writes, before wgmma reads them
+        T.cuda.warp_sync()
+        if lane == 0:
+            full.arrive(slot.stage)
 
     @T.inline
     def clear(ring, s, filled, thread):
@@ -177,27 +270,68 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
                         acc[4 * j + r] += term[r]
 
     @T.inline
-    def store(D, Ds, packed, piece, p, q, warp, lane):
-        """Write a piece of a warp's rows: registers to shared memory, and from there by TMA."""
-        d: T.let = warp * slots + piece % slots
-        if waves > 1 or piece >= slots:
-            if lane == 0:  # the store that last used this buffer has left it
-                T.ptx.cp.async_.bulk.wait_group.read(slots - 1 if piece > 0 or pieces % slots == 0 else 0)
+    def sync_team(warp):
+        if team == 1:
             T.cuda.warp_sync()
-        for j in T.unroll(W // 16):
-            turned = T.meta_var([d, j * 16 + lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8])
-            place = T.meta_var(turned if swap else [d, lane % 16, j * 16 + lane // 16 * 8])
-            T.ptx[stmatrix](Ds.ptr_to(place), *[packed[piece * W // 4 + j * 4 + r] for r in range(4)])
-        T.ptx.fence.proxy.async_.shared__cta()  # each lane's writes, before TMA reads them
-        T.cuda.warp_sync()
-        if lane == 0:
-            at: T.let = q + piece * W
-            target = T.meta_var(D[at : at + W, p : p + 16] if swap else D[p : p + 16, at : at + W])
-            Tx.copy_async(target, Ds[d, :, :], **TMA)
-            T.ptx.cp.async_.bulk.commit_group()
+        else:
+            T.ptx.bar.sync(T.cast(2 + warp // team, "uint32"), T.uint32(32 * team))
+
+    @T.inline
+    def scatter(D, Ds, d, m, n, height, width, thread):
+        """Store a buffer without TMA: neighbouring threads write neighbouring parts of a row."""
+        values = T.alloc_local((8,), f"uint{16 * unit}")
+        span = T.meta_var(32 * team * unit)  # the elements that the team writes at once
+        for batch in T.serial(-(-height * box[1] // (8 * span)), unroll=False):
+            top: T.let = batch * (8 * span // box[1]) + thread * unit // box[1]
+            left: T.let = thread * unit % box[1]
+            for i in T.unroll(8):
+                here = T.meta_var([d, top + i * span // box[1], left + i * span % box[1]])
+                T.ptx[f"ld.shared.u{16 * unit}"](values[i], Ds.ptr_to(here))
+            for i in T.unroll(8):
+                r, c = T.meta_var((top + i * span // box[1], left + i * span % box[1]))
+                exists = T.meta_var((height == box[0] or r < height) and (width == box[1] or c < width))
+                there = T.meta_var(D.ptr_to([m + r, n + c]))
+                T.ptx[f"st.global.u{16 * unit}"](there, values[i], pred=exists and m + r < M and n + c < N)
+
+    @T.inline
+    def store_piece(D, Ds, packed, piece, W, p, q, warp, lane):
+        """Write W columns of a team's rows: registers to shared memory, and from there to D."""
+        d: T.let = warp // team * slots + piece % slots
+        thread: T.let = warp % team * 32 + lane
+        if waves > 1 or piece >= slots:
+            if unit == 8 and thread == 0:  # the store that last used this buffer has left it
+                T.ptx.cp.async_.bulk.wait_group.read(slots - 1 if piece > 0 or pieces % slots == 0 else 0)
+            sync_team(warp)
+        for j in T.unroll(-(-W // 16)):
+            across = T.meta_var(j * 16 + lane // 16 * 8)
+            turned = T.meta_var([d, across + lane % 8, warp % team * 16 + lane // 8 % 2 * 8])
+            place = T.meta_var(Ds.ptr_to(turned if swap else [d, lane % 16, across]))
+            if j < W // 16:
+                T.ptx[stmatrix.format(4)](place, *[packed[piece * 16 + j * 4 + r] for r in range(4)])
+            else:
+                T.ptx[stmatrix.format(2)](place, *[packed[piece * 16 + j * 4 + r] for r in range(2)])
+        m, n = T.meta_var((q + piece * 64, p - warp % team * 16) if swap else (p, q + piece * 64))
+        height, width = T.meta_var((W, 16 * team) if swap else (16, W))
+        if unit == 8:
+            T.ptx.fence.proxy.async_.shared__cta()  # each lane's writes, before TMA reads them
+            sync_team(warp)
+            if thread == 0:
+                Tx.copy_async(D[m : m + height, n : n + width], Ds[d, :height, :], **tma)
+                T.ptx.cp.async_.bulk.commit_group()
+        else:
+            sync_team(warp)
+            scatter(D, Ds, d, m, n, height, width, thread)
+
+    @T.inline
+    def store(D, Ds, Es, packed, piece, p, q, warp, lane):
+        if BQ >= 64:
+            if piece < BQ // 64:
+                store_piece(D, Ds, packed, piece, 64, p, q, warp, lane)
+        if BQ % 64 > 0:
+            if piece == BQ // 64:
+                store_piece(D, Ds if swap else Es, packed, piece, BQ % 64, p, q, warp, lane)
 
     down, across = rows * mates * warps, cols * BQ // 8  # blocks of 16 x 8, of which a lane holds four values
-    A, B, D = (Buffer(*named, "bfloat16") for named in (("A", (M, K)), ("B", (N, K)), ("D", (M, N))))
     result = D if parts == 1 else Buffer("workspace", (parts, down, across, 32, 4), "float32")
 
     @T.prim_func
@@ -207,12 +341,14 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
         out: T.Buffer(result.shape, result.dtype),
     ):
         T.device_entry()
+        if copied:
+            T.ptx.griddepcontrol.wait()  # until the copies are made
         X, Y = T.meta_var((B, A) if swap else (A, B))
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # without this, ptxas ignores setmaxnreg
         cta = T.cta_id([clusters * parts * size])
         if size > 1:
             _ = T.cta_id_in_cluster([size])
-        warp = T.warp_id([warps + (4 if large else 1)])
+        warp = T.warp_id([warps + (loaders if gather else 4 if large else 1)])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         leader = T.meta_var(warp == warps and lane == 0)  # warp 0 is busy fetching the tensor maps
@@ -224,10 +360,14 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
         if reuse:
             pool.move_base_to(1024)
         Rs = pool.alloc((owned, split - 1, BQ // 8, 32, 4) if split > 1 else (0,), "float32", align=16)
-        box = T.meta_var((W, 16) if swap else (16, W))
-        Ds = pool.alloc_tcgen05_mma_AB((warps * slots, *box), "bfloat16", SWIZZLES[box[1]])
+        buffers, base = T.meta_var((warps // team * slots, pool.offset))
+        narrow = T.meta_var(T.TileLayout(T.S[(buffers, 16, BQ % 64) : (16 * 64, BQ % 64, 1)]))
+        Es = pool.alloc((buffers, 16, BQ % 64), "bfloat16", align=1024, layout=narrow)  # for the last piece
+        pool.move_base_to(base)  # the same memory
+        swizzle = T.meta_var("auto" if box[1] == 64 else SwizzleMode.SWIZZLE_32B_ATOM)
+        Ds = pool.alloc_tcgen05_mma_AB((buffers, *box), "bfloat16", swizzle)
         pool.commit()
-        full.init(1)
+        full.init(loaders if gather else 1)
         empty.init(warps * mates)
         if split > 1:
             arrived.init(1)
@@ -251,7 +391,15 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
         if warp >= warps:  # the producer
             if large:
                 T.ptx.setmaxnreg.dec.sync.aligned.u32(40)
-            if warp == warps:
+            if gather:
+                slot = PipelineState(stages, 1)
+                for turn in range(turns):
+                    p, q = T.meta_var(corner(start + turn * clusters, rank))
+                    for step in T.serial(count, unroll=False):
+                        k: T.let = (first + step * stride) * BK * depth
+                        gather_stage(Xs, Ys, X, Y, full, empty, slot, p, q, k, warp - warps, lane)
+                        slot.advance()
+            elif warp == warps:
                 if T.cuda.elect_sync():
                     slot = PipelineState(stages, 1)  # phase 1 passes at once: every stage starts free
                     for turn in range(turns):
@@ -305,8 +453,8 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
                         release(empty, previous, lane)
                     if waves > 1:  # the last tile is stored during this one's first steps
                         for piece in T.unroll(pieces):
-                            if turn > 0 and step == T.min(piece * W // 64 + 1, count - 1):
-                                store(out, Ds, packed, piece, row, col, warp, lane)
+                            if turn > 0 and step == T.min(piece + 1, count - 1):
+                                store(out, Ds, Es, packed, piece, row, col, warp, lane)
                     previous = slot.stage
                     slot.advance()
                 p, q = T.meta_var(corner(start + turn * clusters, rank))
@@ -334,12 +482,13 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
                 T.cuda.iket.range_pop()
             if parts == 1 and warp % split == rank % split:
                 for piece in T.unroll(pieces):
-                    store(out, Ds, packed, piece, row, col, warp, lane)
-                if lane == 0:
+                    store(out, Ds, Es, packed, piece, row, col, warp, lane)
+                if unit == 8 and lane == 0:
                     T.ptx.cp.async_.bulk.wait_group.read(0)  # shared memory must outlive the last stores
 
+    launches.append(Tirx(gemm, args=[*operands, result]))
     if parts == 1:
-        return Tirx(gemm, args=[A, B, D])
+        return launches
 
     @T.prim_func
     def add_parts(workspace: T.Buffer(result.shape, "float32"), D: T.Buffer((M, N), "bfloat16")):
@@ -361,4 +510,4 @@ def build(M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=
         if p < P and q < Q:
             D[(q, p) if swap else (p, q)] = T.cast(terms[0], "bfloat16")
 
-    return [Tirx(gemm, args=[A, B, result]), add_parts]
+    return [*launches, add_parts]
