@@ -64,12 +64,17 @@ def word(values, i, K):
     return values[i, 0] + values[i, 1] * 2**16 if K % 2 else values[i, 0]
 
 
-def padding(M, N, K):
-    """One launch that copies A and B into rows of whole cache lines, and the two copies."""
-    lines = -(-K // BK)
-    ctas = [-(-height * lines // 64) for height in (M, N)]  # eight warps of eight lines each
-    A, B = (Buffer(name, (height, K), "bfloat16") for name, height in (("A", M), ("B", N)))
-    copies = [Buffer(f"workspace_{x.name}", (x.shape[0], lines * BK), "bfloat16") for x in (A, B)]
+def lengthened(matrix):
+    """A place for a copy of a matrix, whose rows are filled out with zeros to whole cache lines."""
+    height, length = matrix.shape
+    return Buffer(f"workspace_{matrix.name}", (height, -(-length // BK) * BK), "bfloat16")
+
+
+def padding(*matrices):
+    """One launch that makes such copies of one matrix, or of two."""
+    args = [buffer for matrix in (matrices[0], matrices[-1]) for buffer in (matrix, lengthened(matrix))]
+    K, lines = args[0].shape[1], args[1].shape[1] // BK
+    ctas = [-(-matrix.shape[0] * lines // 64) for matrix in matrices]  # eight warps of eight lines each
 
     @T.inline
     def copy(source, target, first, lane):
@@ -82,37 +87,55 @@ def padding(M, N, K):
 
     @T.prim_func
     def pad(
-        A: T.Buffer((M, K), "bfloat16"),
-        B: T.Buffer((N, K), "bfloat16"),
-        long_A: T.Buffer((M, lines * BK), "bfloat16"),
-        long_B: T.Buffer((N, lines * BK), "bfloat16"),
+        X: T.Buffer(args[0].shape, "bfloat16"),
+        long_X: T.Buffer(args[1].shape, "bfloat16"),
+        Y: T.Buffer(args[2].shape, "bfloat16"),
+        long_Y: T.Buffer(args[3].shape, "bfloat16"),
     ):
         T.device_entry()
         cta = T.cta_id([sum(ctas)])
         thread = T.thread_id([256])
         T.ptx.griddepcontrol.launch_dependents()  # the next launch may start, and wait
         if cta < ctas[0]:
-            copy(A, long_A, cta * 64 + thread // 32 * 8, thread % 32)
+            copy(X, long_X, cta * 64 + thread // 32 * 8, thread % 32)
         else:
-            copy(B, long_B, (cta - ctas[0]) * 64 + thread // 32 * 8, thread % 32)
+            copy(Y, long_Y, (cta - ctas[0]) * 64 + thread // 32 * 8, thread % 32)
 
-    return Tirx(pad, args=[A, B, *copies]), copies
+    return Tirx(pad, args=args)
+
+
+def count_stages(tile, split, depth, gather, work):
+    """How many stages a CTA has that runs `work` steps, and whether its epilogue must take them over."""
+    (BP, BQ), warps = tile, tile[0] // 16
+    stage = 2 * (BP + BQ) * BK * depth
+    epilogue = warps * (2 if BQ > 64 else 1) * 16 * 64 * 2 + -(-warps // split) * (split - 1) * 16 * BQ * 4
+    reuse = split > 1 and (SHARED - epilogue) // stage < min(6, work)
+    most = 3 if gather else 12  # what shared memory leaves is L1, through which threads load
+    return min(most, (SHARED - epilogue * (not reuse)) // stage, max(work, 2)), reuse
 
 
 def build(
-    M, N, K, sms, tile=(128, 128), swap=False, pair=False, split=1, parts=1, depth=1, gather=False, stages=12
+    M,
+    N,
+    K,
+    sms,
+    tile=(128, 128),
+    swap=False,
+    pair=False,  # two CTAs multicast Y to each other,
+    split=1,  # or this many CTAs of a cluster share a tile's K.
+    parts=1,  # So do this many clusters, whose results a further launch adds up.
+    depth=1,  # A stage holds this many times 64 columns of K,
+    stages=12,  # and there are at most this many.
+    pad="",  # A first launch copies "A", "B" or "AB" into rows of whole cache lines.
+    gather=False,  # Threads load the stages, where otherwise TMA does.
 ):
-    """With `pair`, two CTAs multicast Y to each other. Or `split` CTAs of a cluster share a tile's K.
-
-    So do `parts` clusters, whose results a second launch adds up. A stage holds `depth` x 64 columns of K.
-    TMA needs rows that start at multiples of 16 bytes. If those of A and B do not, a launch copies them
-    first, or with `gather` threads load the stages in its place.
-    """
     A, B, D = (Buffer(*named, "bfloat16") for named in (("A", (M, K)), ("B", (N, K)), ("D", (M, N))))
-    launches, operands = [], [A, B]
-    if copied := K % 8 > 0 and not gather:
-        launches, operands = padding(M, N, K)
-        launches, K = [launches], operands[0].shape[1]
+    assert pad in ("", "A", "B", "AB"), 'pad is "", "A", "B" or "AB"'
+    if K % 8 and not gather:  # TMA needs each row to start at a multiple of 16 bytes
+        pad = "AB"
+    operands = [lengthened(matrix) if matrix.name in pad else matrix for matrix in (A, B)]
+    launches = [padding(*[matrix for matrix in (A, B) if matrix.name in pad])] if pad else []
+
     (BP, BQ), (P, Q), mates = tile, (N, M) if swap else (M, N), 2 if pair else 1
     rows, cols, steps = -(-P // (BP * mates)), -(-Q // BQ), -(-K // (BK * depth))
     warps, slices, size = BP // 16, split * parts, mates * split
@@ -120,6 +143,7 @@ def build(
     assert BQ % 16 == 0 or not (pair or gather), "with pair or gather, a tile's width is a multiple of 16"
     assert 1 <= split <= (1 if pair else 8), "a cluster is a pair, or up to 8 CTAs that split K"
     assert not gather or (BQ <= 128 and not pair), "with gather, a tile is at most 128 wide and not of a pair"
+    assert not (gather and pad), "gather loads the operands where they lie"
     assert 1 <= slices <= steps, f"each of the {slices} slices of K needs a step, and there are {steps}"
     waves = -(-rows * cols // max(sms // mates, 1)) if slices == 1 else 1
     clusters = -(-rows * cols // waves)  # no more than it takes: an idle SM leaves its power to the others
@@ -132,11 +156,8 @@ def build(
     box = (64, 16 * team) if swap else (16, 64)
     unit = math.gcd(N, 8)  # rows of D start at multiples of this many elements, and TMA needs 8
     owned = -(-warps // split)  # the warps' results that each CTA adds up
-    stage, work = 2 * (BP + BQ) * BK * depth, -(-steps // slices) * waves
-    spare = warps * slots * 16 * 64 * 2 + owned * (split - 1) * 16 * BQ * 4
-    reuse = split > 1 and (SHARED - spare) // stage < min(6, work)  # the epilogue then takes over the stages
-    stages = min(stages, (SHARED - spare * (not reuse)) // stage, max(work, 2))
-    stages = min(stages, 3) if gather else stages  # what shared memory leaves is L1, which those loads need
+    room, reuse = count_stages(tile, split, depth, gather, work=-(-steps // slices) * waves)
+    stages = min(stages, room)
     assert stages >= 2, "a consumer holds one stage while it waits for the next"
     wgmma = f"wgmma.mma_async.sync.aligned.m64n{BQ}k16.f32.bf16.bf16"
     stmatrix = f"stmatrix.sync.aligned.m8n8.x{{}}{'.trans' if swap else ''}.shared.b16"
@@ -144,8 +165,8 @@ def build(
     # the copy that each CTA makes for the other keeps them in step.
     trim = not pair and not gather and (P % BP > 0 or Q % BQ > 0)
     # Slices take steps in turn, and so read neighbouring memory, unless steps would then share cache lines.
-    stride = 1 if K % BK else slices
-    tma = TMA | {"prefetch_tensormap": not copied}  # a launch starts early only if its wait comes first
+    stride = 1 if K % BK and pad != "AB" else slices
+    tma = TMA | {"prefetch_tensormap": not pad}  # a launch starts early only if its wait comes first
     # What only one cluster reads should not push anything else out of L2.
     from_x, from_y = (tma | {"cache_hint": "evict_first" if n == 1 else ""} for n in (cols, rows))
 
@@ -336,12 +357,12 @@ def build(
 
     @T.prim_func
     def gemm(
-        A: T.Buffer((M, K), "bfloat16"),
-        B: T.Buffer((N, K), "bfloat16"),
+        A: T.Buffer(operands[0].shape, "bfloat16"),
+        B: T.Buffer(operands[1].shape, "bfloat16"),
         out: T.Buffer(result.shape, result.dtype),
     ):
         T.device_entry()
-        if copied:
+        if pad != "":
             T.ptx.griddepcontrol.wait()  # until the copies are made
         X, Y = T.meta_var((B, A) if swap else (A, B))
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # without this, ptxas ignores setmaxnreg
