@@ -15,6 +15,7 @@ from agent_harness import Buffer, Tirx
 
 BK = 64  # one 128-byte swizzled row
 SHARED = 226 * 1024  # what a CTA may have, less 1 KiB for the barriers
+GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)  # of 132 SMs: a cluster of over two CTAs must fit within one
 TMA = {"dispatch": "tma_explicit", "prefetch_tensormap": True, "tensormap_l2_promotion": "L2::128B"}
 SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 # A release at cluster scope waits for all of the thread's memory traffic. This covers only shared memory.
@@ -64,17 +65,11 @@ def word(values, i, K):
     return values[i, 0] + values[i, 1] * 2**16 if K % 2 else values[i, 0]
 
 
-def lengthened(matrix):
-    """A place for a copy of a matrix, whose rows are filled out with zeros to whole cache lines."""
-    height, length = matrix.shape
-    return Buffer(f"workspace_{matrix.name}", (height, -(-length // BK) * BK), "bfloat16")
-
-
-def padding(*matrices):
-    """One launch that makes such copies of one matrix, or of two."""
-    args = [buffer for matrix in (matrices[0], matrices[-1]) for buffer in (matrix, lengthened(matrix))]
-    K, lines = args[0].shape[1], args[1].shape[1] // BK
-    ctas = [-(-matrix.shape[0] * lines // 64) for matrix in matrices]  # eight warps of eight lines each
+def padding(A, B):
+    """One launch that copies A and B into rows of whole cache lines, and the two copies."""
+    (M, K), (N, _), lines = A.shape, B.shape, -(-A.shape[1] // BK)
+    ctas = [-(-height * lines // 64) for height in (M, N)]  # eight warps of eight lines each
+    copies = [Buffer(f"workspace_{x.name}", (x.shape[0], lines * BK), "bfloat16") for x in (A, B)]
 
     @T.inline
     def copy(source, target, first, lane):
@@ -87,21 +82,32 @@ def padding(*matrices):
 
     @T.prim_func
     def pad(
-        X: T.Buffer(args[0].shape, "bfloat16"),
-        long_X: T.Buffer(args[1].shape, "bfloat16"),
-        Y: T.Buffer(args[2].shape, "bfloat16"),
-        long_Y: T.Buffer(args[3].shape, "bfloat16"),
+        A: T.Buffer((M, K), "bfloat16"),
+        B: T.Buffer((N, K), "bfloat16"),
+        long_A: T.Buffer((M, lines * BK), "bfloat16"),
+        long_B: T.Buffer((N, lines * BK), "bfloat16"),
     ):
         T.device_entry()
         cta = T.cta_id([sum(ctas)])
         thread = T.thread_id([256])
         T.ptx.griddepcontrol.launch_dependents()  # the next launch may start, and wait
         if cta < ctas[0]:
-            copy(X, long_X, cta * 64 + thread // 32 * 8, thread % 32)
+            copy(A, long_A, cta * 64 + thread // 32 * 8, thread % 32)
         else:
-            copy(Y, long_Y, (cta - ctas[0]) * 64 + thread // 32 * 8, thread % 32)
+            copy(B, long_B, (cta - ctas[0]) * 64 + thread // 32 * 8, thread % 32)
 
-    return Tirx(pad, args=args)
+    return [Tirx(pad, args=[A, B, *copies])], copies
+
+
+def count_clusters(sms, size):
+    """How many clusters of this size can run at once."""
+    return sms // size if size <= 2 else sum(group // size for group in GROUPS) * sms // sum(GROUPS)
+
+
+def shares(BQ, mates):
+    """The rows of Y that each of a cluster's CTAs loads but the last, and the rest. A swizzle spans eight."""
+    most = -(-BQ // (8 * mates)) * 8
+    return most, BQ - (mates - 1) * most
 
 
 def count_stages(tile, split, depth, gather, work):
@@ -121,31 +127,29 @@ def build(
     sms,
     tile=(128, 128),
     swap=False,
-    pair=False,  # two CTAs multicast Y to each other,
-    split=1,  # or this many CTAs of a cluster share a tile's K.
+    mates=1,  # This many CTAs of a cluster multicast Y to each other,
+    split=1,  # or this many share a tile's K.
     parts=1,  # So do this many clusters, whose results a further launch adds up.
     depth=1,  # A stage holds this many times 64 columns of K,
     stages=12,  # and there are at most this many.
-    pad="",  # A first launch copies "A", "B" or "AB" into rows of whole cache lines.
     gather=False,  # Threads load the stages, where otherwise TMA does.
 ):
     A, B, D = (Buffer(*named, "bfloat16") for named in (("A", (M, K)), ("B", (N, K)), ("D", (M, N))))
-    assert pad in ("", "A", "B", "AB"), 'pad is "", "A", "B" or "AB"'
-    if K % 8 and not gather:  # TMA needs each row to start at a multiple of 16 bytes
-        pad = "AB"
-    operands = [lengthened(matrix) if matrix.name in pad else matrix for matrix in (A, B)]
-    launches = [padding(*[matrix for matrix in (A, B) if matrix.name in pad])] if pad else []
+    pad = K % 8 > 0 and not gather  # TMA needs each row to start at a multiple of 16 bytes
+    launches, operands = padding(A, B) if pad else ([], [A, B])
 
-    (BP, BQ), (P, Q), mates = tile, (N, M) if swap else (M, N), 2 if pair else 1
+    (BP, BQ), (P, Q) = tile, (N, M) if swap else (M, N)
     rows, cols, steps = -(-P // (BP * mates)), -(-Q // BQ), -(-K // (BK * depth))
     warps, slices, size = BP // 16, split * parts, mates * split
     assert BP in (64, 128) and BQ in range(8, 257, 8), "a tile is 64 or 128 by a multiple of 8 up to 256"
-    assert BQ % 16 == 0 or not (pair or gather), "with pair or gather, a tile's width is a multiple of 16"
-    assert 1 <= split <= (1 if pair else 8), "a cluster is a pair, or up to 8 CTAs that split K"
-    assert not gather or (BQ <= 128 and not pair), "with gather, a tile is at most 128 wide and not of a pair"
-    assert not (gather and pad), "gather loads the operands where they lie"
+    assert min(mates, split) == 1 <= size <= 8, "a cluster is up to 8 CTAs, which multicast or split K"
+    most, rest = shares(BQ, mates)
+    assert rest > 0, f"a tile of {BQ} columns is too narrow for {mates} CTAs to share"
+    assert not gather or (BQ in range(16, 129, 16) and mates == 1), (
+        "gather needs a width that is a multiple of 16 up to 128, and cannot multicast"
+    )
     assert 1 <= slices <= steps, f"each of the {slices} slices of K needs a step, and there are {steps}"
-    waves = -(-rows * cols // max(sms // mates, 1)) if slices == 1 else 1
+    waves = -(-rows * cols // max(count_clusters(sms, mates), 1)) if slices == 1 else 1
     clusters = -(-rows * cols // waves)  # no more than it takes: an idle SM leaves its power to the others
 
     large = BP * BQ > 128 * 128  # its consumers need the producer's registers
@@ -161,14 +165,15 @@ def build(
     assert stages >= 2, "a consumer holds one stage while it waits for the next"
     wgmma = f"wgmma.mma_async.sync.aligned.m64n{BQ}k16.f32.bf16.bf16"
     stmatrix = f"stmatrix.sync.aligned.m8n8.x{{}}{'.trans' if swap else ''}.shared.b16"
-    # TMA is slow to make up zeros for rows past an edge, so we leave those rows out. A pair cannot: only
-    # the copy that each CTA makes for the other keeps them in step.
-    trim = not pair and not gather and (P % BP > 0 or Q % BQ > 0)
+    # TMA is slow to make up zeros for rows past an edge, so we leave those rows out. Not so in a multicast:
+    # only the copy that each CTA makes for the others keeps them in step.
+    trim_x, trim_y = not gather and P % (BP * mates) > 0, not gather and mates == 1 and Q % BQ > 0
     # Slices take steps in turn, and so read neighbouring memory, unless steps would then share cache lines.
-    stride = 1 if K % BK and pad != "AB" else slices
+    stride = 1 if K % BK and not pad else slices
     tma = TMA | {"prefetch_tensormap": not pad}  # a launch starts early only if its wait comes first
-    # What only one cluster reads should not push anything else out of L2.
-    from_x, from_y = (tma | {"cache_hint": "evict_first" if n == 1 else ""} for n in (cols, rows))
+    # What only one cluster reads should not push anything else out of L2, unless two steps share a sector.
+    once = "evict_first" if pad or K % 16 == 0 else ""
+    from_x, from_y = (tma | {"cache_hint": once if n == 1 else ""} for n in (cols, rows))
 
     def corner(tile, rank):
         """Where a CTA's tile begins. Neighbours in the order share rows of the larger operand."""
@@ -178,31 +183,30 @@ def build(
             row, col = position(tile, rows, cols, 2048 // (BP * mates))
         return (row * mates + rank % mates) * BP, col * BQ
 
-    def inside(start, length, total):
-        """How many of `length` rows from `start` TMA is asked for, in a matrix of `total` rows."""
-        return T.max(T.min(total - start, length), 0) if trim and total % length else length
+    def inside(p, q):
+        """How many rows of X and of Y TMA is asked for, in the tile that begins at p, q."""
+        return T.max(T.min(P - p, BP), 0) if trim_x else BP, T.min(Q - q, BQ) if trim_y else BQ
 
     @T.inline
-    def load(ring, s, source, row, k, options):
-        """Fill a stage from `row` on, or as much of it as there are rows left."""
+    def load(ring, s, source, row, k, trim, options):
+        """Fill a stage from `row` on, or with `trim` as much of it as there are rows left."""
         height, total = T.meta_var((int(ring.shape[1]), int(source.shape[0])))
         edge = T.meta_var(total % height if trim else 0)
         for d in T.unroll(depth):
             cut = T.meta_var(slice(k + d * BK, k + d * BK + BK))
             if edge < total:
-                if edge == 0 or row < total - edge:
+                if not trim or row < total - edge:
                     Tx.copy_async(ring[s * depth + d, :, :], source[row : row + height, cut], **options)
             if edge > 0:
                 if row == total - edge:
                     Tx.copy_async(ring[s * depth + d, :edge, :], source[total - edge : total, cut], **options)
 
     @T.inline
-    def load_half(ring, s, source, row, k, rank, options):
-        """Each CTA of a pair fills half of a stage in both."""
-        at: T.let = rank * (BQ // 2)
+    def multicast(ring, s, source, row, k, at, height, options):
+        """Fill `height` rows of a stage, from its row `at` on, in every CTA of the cluster."""
         for d in T.unroll(depth):
-            half = T.meta_var(source[row + at : row + at + BQ // 2, k + d * BK : k + d * BK + BK])
-            Tx.copy_async(ring[s * depth + d, at : at + BQ // 2, :], half, cta_mask=0b11, **options)
+            share = T.meta_var(source[row + at : row + at + height, k + d * BK : k + d * BK + BK])
+            Tx.copy_async(ring[s * depth + d, at : at + height, :], share, cta_mask=2**mates - 1, **options)
 
     @T.inline
     def gather_stage(Xs, Ys, X, Y, full, empty, slot, p, q, k, warp, lane):
@@ -239,16 +243,16 @@ def build(
     @T.inline
     def release(empty, s, lane):
         """Tell each producer that fills a stage that this warp is done with it."""
-        if pair:
-            remote: T.let = in_cta(empty.ptr_to([s]), lane % 2)
+        if mates > 1:
+            remote: T.let = in_cta(empty.ptr_to([s]), lane % mates)
             T.cuda.func_call("release_shared", source_code=FENCE)
-            T.ptx["mbarrier.arrive.relaxed.cluster.shared::cluster.b64"](remote, pred=lane < 2)
+            T.ptx["mbarrier.arrive.relaxed.cluster.shared::cluster.b64"](remote, pred=lane < mates)
         else:
             empty.arrive(s, pred=lane == 0)
 
     @T.inline
     def wait_until_free(empty, slot):
-        if pair:
+        if mates > 1:
             T.cuda.mbarrier_wait_acquire_cluster(empty.ptr_to([slot.stage]), slot.phase)
         else:
             empty.wait(slot.stage, slot.phase)
@@ -362,7 +366,7 @@ def build(
         out: T.Buffer(result.shape, result.dtype),
     ):
         T.device_entry()
-        if pad != "":
+        if pad:
             T.ptx.griddepcontrol.wait()  # until the copies are made
         X, Y = T.meta_var((B, A) if swap else (A, B))
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # without this, ptxas ignores setmaxnreg
@@ -394,7 +398,7 @@ def build(
             arrived.init(1)
         if size > 1:
             T.ptx.fence.mbarrier_init.release.cluster()  # the other CTAs must see the initialised barriers
-        if pair:
+        if mates > 1:
             T.ptx.barrier.cluster.arrive.relaxed.aligned()
             T.ptx.barrier.cluster.wait.aligned()
         else:
@@ -427,7 +431,7 @@ def build(
                         place = T.meta_var(corner(start + turn * clusters, rank))
                         p: T.int32 = place[0]
                         q: T.int32 = place[1]
-                        nbytes: T.int32 = 2 * (inside(p, BP, P) + inside(q, BQ, Q)) * BK * depth
+                        nbytes: T.int32 = 2 * sum(inside(p, q)) * BK * depth
                         for step in T.serial(count, unroll=False):
                             # Odd turns run backwards, so as to begin with what is still in L2.
                             which: T.let = first + T.Select(turn % 2 == 0, step, count - 1 - step) * stride
@@ -436,24 +440,26 @@ def build(
                             wait_until_free(empty, slot)
                             full.arrive(s, nbytes)
                             bar = T.meta_var({"mbar": full.ptr_to([s])})
-                            load(Xs, s, X, p, k, from_x | bar)
-                            if pair:
-                                load_half(Ys, s, Y, q, k, rank, from_y | bar)
+                            load(Xs, s, X, p, k, trim_x, from_x | bar)
+                            if mates == 1:
+                                load(Ys, s, Y, q, k, trim_y, from_y | bar)
+                            elif most == rest or rank < mates - 1:
+                                multicast(Ys, s, Y, q, k, rank * most, most, from_y | bar)
                             else:
-                                load(Ys, s, Y, q, k, from_y | bar)
+                                multicast(Ys, s, Y, q, k, BQ - rest, rest, from_y | bar)
                             slot.advance()
-                    if pair:
-                        for _ in range(stages):  # stay until the other CTA has no more to send here
+                    if mates > 1:
+                        for _ in range(stages):  # stay until the other CTAs have no more to send here
                             wait_until_free(empty, slot)
                             slot.advance()
         else:  # the consumers
             if large:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
-            if trim:
+            if trim_x or trim_y:
                 for s in T.serial(stages, unroll=False):  # for the first tile that uses each stage
                     p, q = T.meta_var(corner(start + T.min(s // count, turns - 1) * clusters, rank))
-                    clear(Xs, s, inside(p, BP, P), warp * 32 + lane)
-                    clear(Ys, s, inside(q, BQ, Q), warp * 32 + lane)
+                    clear(Xs, s, inside(p, q)[0], warp * 32 + lane)
+                    clear(Ys, s, inside(p, q)[1], warp * 32 + lane)
                 T.ptx.fence.proxy.async_.shared__cta()  # the zeros, before wgmma reads them
                 T.ptx.bar.sync(T.uint32(1), T.uint32(warps * 32))
             acc = T.alloc_local((BQ // 2,), "float32")
@@ -482,7 +488,7 @@ def build(
                 row = p + warp * 16
                 col = q
                 T.ptx.wgmma.wait_group.sync.aligned(0)
-                if waves > 1 or pair:
+                if waves > 1 or mates > 1:
                     release(empty, previous, lane)
                 T.cuda.iket.range_pop()
                 T.cuda.iket.range_push("epilogue")
