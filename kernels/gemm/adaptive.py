@@ -10,21 +10,21 @@ from typing import NamedTuple
 import flexible
 from flexible import BK
 
-START, FILL = 5.5, 9.7e-5  # from the launch to the first bytes and on from the last store; a row of a stage
-TENSOR, CROWDING = 8.77e6, 0.29  # one SM's FLOPs, and how much longer they take when all SMs draw power
+START, FILL = 5.5, 0.00012  # from the launch to the first bytes and on from the last store; a row of a stage
+TENSOR, CROWDING = 8.08e6, 0.16  # one SM's FLOPs, and how much longer they take when all SMs draw power
 NARROW = 42  # a narrow wgmma waits for shared memory, and takes as long as this many columns more
-STEP, TURN = 0.012, 0.25  # a stage's barriers; and to end a tile and begin the next
-FEED, LATENCY = 166e3, 0.97  # the bytes that TMA brings to one SM, and how long the first of them take
-GATHER, ROW, ODD = 0.019, 0.0034, 0.22  # a stage that threads load; each row of it; and how much longer in halves
-L2, STRADDLE = 16.5e6, 2.3  # the cache's bytes, and how much longer for rows that start within a sector
-MEMORY, IDLE = 4.46e6, 0.074  # the memory's bytes, and how much longer they take as SMs stand idle
-APART = 0.76  # extra bytes of memory, for one that clusters share
-WRITE, RAGGED = 5.28e6, 1.5  # the bytes of D, and how much longer they take in parts of sectors
-SCATTER, BLANK = 5.1e-5, 0.00034  # a store of one thread; and a row of a stage that it clears
-PAIR, EXCHANGE, SEND = 0.53, 0.44, 0.0034  # to meet in a pair, or to split K; and 16 values sent
-LAUNCH, PARTIAL = 0.87, 2.13e6  # the launch that adds up parts, and its bytes
-HOT, XH, XS, XL, XM, XQ = 0.00016, 0.00031, 0.00017, 6.3e-5, 1.1, 0.1  # trial
-PAD, COPY = 1.7, 3.91e6  # the launch that pads, and its bytes
+STEP, TURN = 0.014, 0.5  # a stage's barriers; and to end a tile and begin the next
+FEED, LATENCY = 185e3, 0.83  # the bytes that TMA brings to one SM, and how long the first of them take
+ROW, ODD = 0.0035, 0.2  # a row of a stage that threads load, and how much longer in halves of words
+L2, STRADDLE = 14e6, 1.9  # the cache's bytes, and how much longer for rows that start within a sector
+HOT, SKEW = 0.00041, 0.00082  # each reader of rows that straddle lines; and in an SM, a row within a sector
+MEMORY, IDLE = 4.62e6, 0.26  # the memory's bytes, and how much longer they take as SMs stand idle
+APART = 0.92  # extra bytes of memory, for one that clusters share
+WRITE, RAGGED = 6.08e6, 1.6  # the bytes of D, and how much longer they take in parts of sectors
+SCATTER, BLANK = 5.2e-5, 0.00039  # a store of one thread; and a row of a stage that it clears
+PAIR, EXCHANGE, SEND = 0.16, 0.43, 0.0048  # to meet in a pair, or to split K; and 16 values sent
+LAUNCH, PARTIAL = 0.92, 1.77e6  # the launch that adds up parts, and its bytes
+PAD, COPY = 1.7, 3.86e6  # the launch that pads, and its bytes
 
 
 class Schedule(NamedTuple):
@@ -72,31 +72,39 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     multiply = steps * (STEP + 2 * BP * width * BK * depth / TENSOR * (1 + CROWDING * busy))
     multiply += (waves - 1) * TURN
 
+    pad = K % 8 > 0 and not gather
+    pitch = BK if pad or gather else K  # of the rows that TMA loads
     # In a multicast TMA makes up the rows past Y's edge, which takes about twice as long as loading them.
     height = min(BP, P) + min(BQ, Q) + (mates > 1) * (cols * BQ - Q)
-    pad = K % 8 > 0 and not gather
-    pitch = BK if pad or gather else K
     if gather:
-        feed = steps * (GATHER + ROW * (height + BP + BQ) / 2 * depth * (1 + ODD * (K % 2)))
+        feed = steps * ROW * (height + BP + BQ) / 2 * depth * (1 + ODD * (K % 2))
     else:
         feed = steps * max(2 * height * BK * depth / FEED, LATENCY / (stages - 1) * (steps > stages))
-        feed += steps * depth * (min(BP, P) + min(BQ, Q) / mates) * (XS * (pitch % 16 > 0) + XL * (pitch % BK > 0))
+        feed += steps * depth * SKEW * (min(BP, P) + min(BQ, Q) / mates) * (pitch % 16 > 0)
 
     # A cluster asks L2 only once for what it shares. Single CTAs that are neighbours gain about as much
-    # unasked, if the rows that they share are whole cache lines.
+    # unasked, if the rows that they share are whole cache lines. If not, all who read a line queue for it.
     requested = 2 * K * (P * cols + Q * rows)
-    if mates * split == 1 and pitch % BK == 0 and not gather:
+    if mates * split == 1 and (pad or K % BK == 0):
         requested -= 2 * K * (P * (cols // 2) if Q < P else Q * (rows // 2))
-    straddle = STRADDLE if pitch % 16 else XM if pitch % BK else 1
-    readers = max(rows, cols / mates) / waves  # of the same line at the same time
-    cache = requested / L2 * straddle + steps * depth * readers * (HOT * (pitch % 16 > 0) + XH * (pitch % BK > 0))
+    cache = requested / L2 * (STRADDLE if pitch % 16 else 1)
+    cache += steps * depth * HOT * max(rows, cols / mates) / waves * (pitch % BK > 0)
+
     written = 2 * M * N * (RAGGED if N % 16 or (BQ % 16 and not swap) else 1)
     early = written * (waves - 1) / waves  # while other tiles are being multiplied
     apart = (P * (cols > 1) + Q * (rows > 1)) * (mates * split > 1)
     fetched = 2 * K * (M + N + APART * apart)
 
-    blank = 0 if gather else (min(rows * mates * BP - P, BP) + (mates == 1) * (cols * BQ - Q)) * stages * depth
-    fixed = START + FILL * height * depth * min(steps, stages) + BLANK * blank + PAIR * (mates > 1) + XQ * (mates > 2) + (written - early) / WRITE
+    blank = (
+        0 if gather else (min(rows * mates * BP - P, BP) + (mates == 1) * (cols * BQ - Q)) * stages * depth
+    )
+    fixed = (
+        START
+        + FILL * height * depth * min(steps, stages)
+        + BLANK * blank
+        + PAIR * (mates > 1)
+        + (written - early) / WRITE
+    )
     if split > 1:
         fixed += EXCHANGE + SEND * (split - 1) * ceildiv(BP // 16, split) * BQ
     if parts > 1:
@@ -128,7 +136,9 @@ def schedules(M: int, N: int, K: int, sms: int) -> list[Schedule]:
         if 2 * P <= BP and BQ > 128:  # too few stages would be left, and much of each would be padding
             continue
         for depth, gather in product((1, 2, 4), (False, True) if K % 8 else (False,)):
-            if (BP + BQ) * depth > (320 if gather else 384) or (gather and (mates > 1 or BQ % 16 or BQ > 128)):
+            if (BP + BQ) * depth > (320 if gather else 384) or (
+                gather and (mates > 1 or BQ % 16 or BQ > 128)
+            ):
                 continue
             most = ceildiv(steps, depth) // split  # each slice of K needs a step
             fills = {room // tiles // 2, room // tiles, 2 * room // tiles if gather else 1}

@@ -101,7 +101,7 @@ def padding(A, B):
 
 def count_clusters(sms, size):
     """How many clusters of this size can run at once."""
-    return sms // size if size <= 2 else sum(group // size for group in GROUPS) * sms // sum(GROUPS)
+    return sms // size if size <= 2 else sum(group // size for group in GROUPS) * sms // 132
 
 
 def shares(BQ, mates):
@@ -323,9 +323,10 @@ def build(
         """Write W columns of a team's rows: registers to shared memory, and from there to D."""
         d: T.let = warp // team * slots + piece % slots
         thread: T.let = warp % team * 32 + lane
-        if waves > 1 or piece >= slots:
+        drain = T.meta_var(pieces % slots > 0)  # a tile then starts by waiting for all of the last one's
+        if piece >= slots or (waves > 1 and (piece == 0 or not drain)):
             if unit == 8 and thread == 0:  # the store that last used this buffer has left it
-                T.ptx.cp.async_.bulk.wait_group.read(slots - 1 if piece > 0 or pieces % slots == 0 else 0)
+                T.ptx.cp.async_.bulk.wait_group.read(0 if drain and piece == 0 else slots - 1)
             sync_team(warp)
         for j in T.unroll(-(-W // 16)):
             across = T.meta_var(j * 16 + lane // 16 * 8)

@@ -22,8 +22,9 @@ RELEASE_FENCE = (
 )
 MUTATED = {
     "split": ((8, 40, 328), {"tile": (64, 16), "swap": True, "split": 2, "stages": 2}, []),
-    "turns": ((40, 424, 72), {"tile": (64, 144), "stages": 2}, []),
-    "pair": ((72, 72, 72), {"tile": (64, 32), "pair": True, "stages": 2}, [RELEASE_FENCE] * 2),
+    "turns": ((40, 424, 72), {"tile": (64, 152), "stages": 2}, []),
+    "mates": ((72, 72, 72), {"tile": (64, 24), "swap": True, "mates": 2, "stages": 2}, [RELEASE_FENCE] * 2),
+    "gather": ((9, 20, 139), {"tile": (64, 16), "gather": True, "stages": 2}, []),
 }
 
 
@@ -46,9 +47,9 @@ def test_every_mutant_is_caught_or_harmless(path):
     ("shape", "knobs"),
     [
         ((40, 136, 840), {"tile": (64, 48), "swap": True, "split": 3, "stages": 2, "depth": 2}),
-        ((8, 13, 773), {"tile": (128, 256), "split": 2, "parts": 2}),  # the epilogue reuses the stages
-        ((264, 200, 200), {"tile": (128, 144), "pair": True, "stages": 2}),  # a CTA with no rows at all
-        ((280, 264, 8), {"tile": (128, 256), "swap": True}),  # a later tile is the first to use a stage
+        ((8, 13, 773), {"tile": (128, 256), "split": 2, "parts": 2}),  # padded; the stages are reused
+        ((136, 101, 136), {"tile": (64, 56), "mates": 4, "stages": 2}),  # a CTA with no rows at all
+        ((280, 262, 8), {"tile": (128, 256), "swap": True}),  # a later tile is the first to use a stage
     ],
 )
 def test_a_schedule_is_clean_at_a_ragged_shape(shape, knobs):
@@ -56,10 +57,17 @@ def test_a_schedule_is_clean_at_a_ragged_shape(shape, knobs):
     assert report.verdict == "clean", report
 
 
-def test_a_long_k_is_shared_among_most_sms_and_added_up_without_a_gap():
-    plan = compile("gemm/adaptive", sized(128, 128, 40000))
-    multiply, add = plan.launches
-    assert 100 <= multiply.grid[0] <= 132 and waits_first(plan.modules[add.module].ptx, add.kernel)
+def test_a_long_odd_k_is_padded_shared_among_most_sms_and_added_up_without_a_gap():
+    plan = compile("gemm/adaptive", sized(512, 512, 40001))
+    _, multiply, add = plan.launches
+    assert 100 <= multiply.grid[0] <= 132
+    assert all(waits_first(plan.modules[launch.module].ptx, launch.kernel) for launch in (multiply, add))
+
+
+@pytest.mark.parametrize("shape", [(1, 50257, 768), (2048, 50257, 768), (129, 67, 203), (1, 20000, 12001)])
+def test_unaligned_rows_are_not_copied_where_that_would_be_most_of_the_work(shape):
+    chosen = cost_model().choose(*shape, 132)
+    assert chosen.parts == 1 and chosen.gather == (shape[2] % 8 > 0)
 
 
 def test_more_slices_than_k_has_steps_are_refused():
@@ -73,5 +81,5 @@ def test_whatever_the_model_chooses_can_be_built():
         M, N, K = (round(2 ** rng.uniform(0, 16)) for _ in range(3))
         sms = rng.choice([1, 2, 16, 114, 132])
         chosen = model.choose(M, N, K, sms)
-        assert chosen.split * chosen.parts <= min(sms, -(-K // (64 * chosen.depth)))
-        assert chosen.pair + 1 <= sms
+        assert chosen.split * chosen.parts <= min(2 * sms, -(-K // (64 * chosen.depth)))
+        assert chosen.mates <= sms and not (chosen.gather and K % 8 == 0)

@@ -39,7 +39,8 @@ def cost_model() -> ModuleType:
 def describe(schedule: Any) -> Html:
     choices = [
         (schedule.swap, Text(", swapped", "，交换操作数")),
-        (schedule.pair, Text(", multicast", "，多播")),
+        (schedule.mates > 1, Text(", multicast to {n}", "，多播给 {n} 个 CTA").format(n=schedule.mates)),
+        (schedule.gather, Text(", loaded by threads", "，由线程加载")),
         (schedule.split > 1, Text(", split {n}", "，集群内切 {n} 份").format(n=schedule.split)),
         (schedule.parts > 1, Text(", {n} parts", "，集群间切 {n} 份").format(n=schedule.parts)),
     ]

@@ -17,7 +17,8 @@ _PHRASES = {
     r"(.+) on (\d+) GPUs": r"\1（\2 张 GPU）",
     r"(\d+) tokens?": r"\1 个 token",
     r"(\d+) heads": r"\1 个头",
-    r"(\d+) images": r"\1 张图像",
+    r"(\d+) images?": r"\1 张图像",
+    r"(\d+) beams": r"束宽 \1",
     r"(\d+) (?:requests?|sequences?)": r"\1 条序列",
     r"LoRA of rank (\d+)": r"秩为 \1 的 LoRA",
     "(?:MLP )?down": "MLP 降维投影",
@@ -53,10 +54,12 @@ _PHRASES = {
     "router": "路由器",
     "short chats": "多个短对话",
     "three documents": "三篇文档",
+    "the logits' gradient": "logits 的梯度",
     "training": "训练",
     "two books": "两本书",
     "two documents": "两篇文档",
     "two prompts": "两条提示词",
+    "vision MLP up": "视觉 MLP 升维投影",
 }
 _CSS = """
 .ah .ah-shape { display: grid; grid-template-columns: minmax(0, 44%) 1fr 3.6em; gap: 0 .8em;
