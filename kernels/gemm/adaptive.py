@@ -12,7 +12,7 @@ from flexible import BK
 
 START, FILL = 5.5, 0.00012  # from the launch to the first bytes and on from the last store; a row of a stage
 TENSOR, CROWDING = 8.08e6, 0.16  # one SM's FLOPs, and how much longer they take when all SMs draw power
-NARROW = 42  # a narrow wgmma waits for shared memory, and takes as long as this many columns more
+NARROW = 42  # a narrow wgmma waits for shared memory: as long as for this many columns, and half of its own
 STEP, TURN = 0.014, 0.5  # a stage's barriers; and to end a tile and begin the next
 FEED, LATENCY = 185e3, 0.83  # the bytes that TMA brings to one SM, and how long the first of them take
 ROW, ODD = 0.0035, 0.2  # a row of a stage that threads load, and how much longer in halves of words
@@ -22,7 +22,7 @@ MEMORY, IDLE = 4.62e6, 0.26  # the memory's bytes, and how much longer they take
 APART = 0.92  # extra bytes of memory, for one that clusters share
 WRITE, RAGGED = 6.08e6, 1.6  # the bytes of D, and how much longer they take in parts of sectors
 SCATTER, BLANK = 5.2e-5, 0.00039  # a store of one thread; and a row of a stage that it clears
-PAIR, EXCHANGE, SEND = 0.16, 0.43, 0.0048  # to meet in a pair, or to split K; and 16 values sent
+MEET, EXCHANGE, SEND = 0.16, 0.43, 0.0048  # to meet for a multicast, or to split K; and 16 values sent
 LAUNCH, PARTIAL = 0.92, 1.77e6  # the launch that adds up parts, and its bytes
 PAD, COPY = 1.7, 3.86e6  # the launch that pads, and its bytes
 
@@ -66,7 +66,6 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     busy = ctas / waves / sms
     steps = waves * ceildiv(K, BK * depth * split * parts)  # of one SM
     stages, _ = flexible.count_stages((BP, BQ), split, depth, gather, steps)
-    unit = math.gcd(N, 8)  # of D, without TMA if it is under 8
 
     width = max(BQ, NARROW + BQ / 2)
     multiply = steps * (STEP + 2 * BP * width * BK * depth / TENSOR * (1 + CROWDING * busy))
@@ -95,22 +94,17 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     apart = (P * (cols > 1) + Q * (rows > 1)) * (mates * split > 1)
     fetched = 2 * K * (M + N + APART * apart)
 
-    blank = (
-        0 if gather else (min(rows * mates * BP - P, BP) + (mates == 1) * (cols * BQ - Q)) * stages * depth
-    )
-    fixed = (
-        START
-        + FILL * height * depth * min(steps, stages)
-        + BLANK * blank
-        + PAIR * (mates > 1)
-        + (written - early) / WRITE
-    )
+    fixed = START + FILL * height * depth * min(steps, stages) + (written - early) / WRITE
+    if not gather:  # the rows of a tile that TMA skips must be cleared
+        fixed += BLANK * stages * depth * (min(rows * mates * BP - P, BP) + (mates == 1) * (cols * BQ - Q))
+    if mates > 1:
+        fixed += MEET
     if split > 1:
         fixed += EXCHANGE + SEND * (split - 1) * ceildiv(BP // 16, split) * BQ
     if parts > 1:
         fixed += LAUNCH + 4 * parts * M * N / PARTIAL
-    elif unit < 8:
-        fixed += SCATTER * waves * BP * BQ / unit
+    elif N % 8:
+        fixed += SCATTER * waves * BP * BQ / math.gcd(N, 8)
     if pad:
         fixed += PAD + 4 * K * (M + N) / COPY
     return Cost(
@@ -122,29 +116,32 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     )
 
 
+def depths(BP: int, BQ: int, steps: int, gather: bool) -> list[int]:
+    """A stage of few rows may take more of K, to spend less on barriers. Gathered rows take registers."""
+    return [depth for depth in (1, 2, 4) if depth <= steps and (BP + BQ) * depth <= (320 if gather else 384)]
+
+
 def schedules(M: int, N: int, K: int, sms: int) -> list[Schedule]:
-    """All that are worth predicting. K is split only while every CTA can run at once, or in two waves."""
+    """All that are worth predicting. K is split only while all CTAs fit in a wave, or two with `gather`."""
     found, steps = [], ceildiv(K, BK)
     clusters = [(1, split) for split in (1, 2, 3, 4, 8)] + [(2, 1), (4, 1)]
-    for swap, BP, BQ, (mates, split) in product((False, True), (64, 128), range(8, 257, 8), clusters):
+    choices = product((False, True), (64, 128), range(8, 257, 8), clusters, (False, True))
+    for swap, BP, BQ, (mates, split), gather in choices:
         P, Q = (N, M) if swap else (M, N)
         tiles, room = ceildiv(P, BP * mates) * ceildiv(Q, BQ), flexible.count_clusters(sms, mates * split)
         if BQ - 24 >= Q or not room or (split > 1 and tiles > room):
             continue
-        if P <= BP * (mates - 1) or flexible.shares(BQ, mates)[1] <= 0:  # a mate would have nothing to do
+        if BP * (mates - 1) >= P or flexible.shares(BQ, mates)[1] <= 0:  # a mate would have nothing to do
             continue
         if 2 * P <= BP and BQ > 128:  # too few stages would be left, and much of each would be padding
             continue
-        for depth, gather in product((1, 2, 4), (False, True) if K % 8 else (False,)):
-            if (BP + BQ) * depth > (320 if gather else 384) or (
-                gather and (mates > 1 or BQ % 16 or BQ > 128)
-            ):
-                continue
+        if gather and (K % 8 == 0 or mates > 1 or BQ % 16 or BQ > 128):
+            continue
+        for depth in depths(BP, BQ, steps, gather):
             most = ceildiv(steps, depth) // split  # each slice of K needs a step
-            fills = {room // tiles // 2, room // tiles, 2 * room // tiles if gather else 1}
-            for parts in sorted({1} | {max(min(count, most), 1) for count in fills}):
-                if most and (depth == 1 or depth <= steps):
-                    found.append(Schedule((BP, BQ), swap, mates, split, parts, depth, gather))
+            fills = (1, room // tiles // 2, room // tiles, 2 * room // tiles * gather)
+            for parts in sorted({min(count, most) for count in fills} - {0}):
+                found.append(Schedule((BP, BQ), swap, mates, split, parts, depth, gather))
     return found
 
 

@@ -2,6 +2,7 @@
 
 It computes X Yᵀ, of P rows and Q columns. That is D with X = A, or with `swap` its transpose, with X = B.
 wgmma takes X 64 rows at a time but Y in finer steps, so a short A wastes less as Y. adaptive.py chooses.
+Any size takes one launch, with one before it if A and B must be padded, and one after it for `parts`.
 """
 
 import math
@@ -115,9 +116,10 @@ def count_stages(tile, split, depth, gather, work):
     (BP, BQ), warps = tile, tile[0] // 16
     stage = 2 * (BP + BQ) * BK * depth
     epilogue = warps * (2 if BQ > 64 else 1) * 16 * 64 * 2 + -(-warps // split) * (split - 1) * 16 * BQ * 4
-    reuse = split > 1 and (SHARED - epilogue) // stage < min(6, work)
+    useful = max(work, 2)  # a consumer holds one stage while it waits for the next
+    reuse = split > 1 and (SHARED - epilogue) // stage < min(6, useful)
     most = 3 if gather else 12  # what shared memory leaves is L1, through which threads load
-    return min(most, (SHARED - epilogue * (not reuse)) // stage, max(work, 2)), reuse
+    return min(most, (SHARED - epilogue * (not reuse)) // stage, useful), reuse
 
 
 def build(
@@ -135,7 +137,7 @@ def build(
     gather=False,  # Threads load the stages, where otherwise TMA does.
 ):
     A, B, D = (Buffer(*named, "bfloat16") for named in (("A", (M, K)), ("B", (N, K)), ("D", (M, N))))
-    pad = K % 8 > 0 and not gather  # TMA needs each row to start at a multiple of 16 bytes
+    pad = K % 8 > 0 and not gather  # TMA needs each row to start at a multiple of 16 bytes, so copy them
     launches, operands = padding(A, B) if pad else ([], [A, B])
 
     (BP, BQ), (P, Q) = tile, (N, M) if swap else (M, N)
@@ -162,7 +164,7 @@ def build(
     owned = -(-warps // split)  # the warps' results that each CTA adds up
     room, reuse = count_stages(tile, split, depth, gather, work=-(-steps // slices) * waves)
     stages = min(stages, room)
-    assert stages >= 2, "a consumer holds one stage while it waits for the next"
+    assert stages >= 2, f"the ring needs two stages, and has {stages}"
     wgmma = f"wgmma.mma_async.sync.aligned.m64n{BQ}k16.f32.bf16.bf16"
     stmatrix = f"stmatrix.sync.aligned.m8n8.x{{}}{'.trans' if swap else ''}.shared.b16"
     # TMA is slow to make up zeros for rows past an edge, so we leave those rows out. Not so in a multicast:
