@@ -10,21 +10,21 @@ from typing import NamedTuple
 import flexible
 from flexible import BK
 
-START, FILL = 5.5, 0.00012  # from the launch to the first bytes and on from the last store; a row of a stage
-TENSOR, CROWDING = 8.08e6, 0.16  # one SM's FLOPs, and how much longer they take when all SMs draw power
+START, FILL = 5.4, 0.00012  # from the launch to the first bytes and on from the last store; a row of a stage
+TENSOR, CROWDING = 7.52e6, 0.074  # one SM's FLOPs, and how much longer they take when all SMs draw power
 NARROW = 42  # a narrow wgmma waits for shared memory: as long as for this many columns, and half of its own
-STEP, TURN = 0.014, 0.5  # a stage's barriers; and to end a tile and begin the next
-FEED, LATENCY = 185e3, 0.83  # the bytes that TMA brings to one SM, and how long the first of them take
-ROW, ODD = 0.0035, 0.2  # a row of a stage that threads load, and how much longer in halves of words
-L2, STRADDLE = 14e6, 1.9  # the cache's bytes, and how much longer for rows that start within a sector
-HOT, SKEW = 0.00041, 0.00082  # each reader of rows that straddle lines; and in an SM, a row within a sector
-MEMORY, IDLE = 4.62e6, 0.26  # the memory's bytes, and how much longer they take as SMs stand idle
-APART = 0.92  # extra bytes of memory, for one that clusters share
-WRITE, RAGGED = 6.08e6, 1.6  # the bytes of D, and how much longer they take in parts of sectors
-SCATTER, BLANK = 5.2e-5, 0.00039  # a store of one thread; and a row of a stage that it clears
-MEET, EXCHANGE, SEND = 0.16, 0.43, 0.0048  # to meet for a multicast, or to split K; and 16 values sent
-LAUNCH, PARTIAL = 0.92, 1.77e6  # the launch that adds up parts, and its bytes
-PAD, COPY = 1.7, 3.86e6  # the launch that pads, and its bytes
+STEP, TURN = 0.014, 0.58  # a stage's barriers; and to end a tile and begin the next
+FEED, LATENCY = 187e3, 0.79  # the bytes that TMA brings to one SM, and how long the first of them take
+GATHER, ROW, ODD = 0.2, 0.0027, 0.38  # a stage that threads load; each row; and how much longer for an odd K
+L2, STRADDLE = 13.9e6, 2  # the cache's bytes, and how much longer for rows that start within a sector
+HOT, SKEW = 0.00028, 0.0008  # each reader of rows that straddle lines; and in an SM, a row within a sector
+MEMORY, IDLE = 4.57e6, 0.25  # the memory's bytes, and how much longer they take as SMs stand idle
+APART = 0.89  # extra bytes of memory, for one that clusters share
+WRITE, RAGGED = 6.63e6, 1.6  # the bytes of D, and how much longer they take in parts of sectors
+SCATTER, BLANK = 5.3e-5, 0.00036  # a store of one thread; and a row of a stage that it clears
+MEET, EXCHANGE, SEND = 0.16, 0.42, 0.0044  # to meet for a multicast, or to split K; and 16 values sent
+LAUNCH, PARTIAL = 0.82, 1.96e6  # the launch that adds up parts, and its bytes
+PAD, COPY = 1.4, 3.74e6  # the launch that pads, and its bytes
 
 
 class Schedule(NamedTuple):
@@ -75,8 +75,8 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     pitch = BK if pad or gather else K  # of the rows that TMA loads
     # In a multicast TMA makes up the rows past Y's edge, which takes about twice as long as loading them.
     height = min(BP, P) + min(BQ, Q) + (mates > 1) * (cols * BQ - Q)
-    if gather:
-        feed = steps * ROW * (height + BP + BQ) / 2 * depth * (1 + ODD * (K % 2))
+    if gather:  # START covers the first step
+        feed = (steps - 1) * (GATHER + ROW * (height + BP + BQ) / 2 * depth * (1 + ODD * (K % 2)))
     else:
         feed = steps * max(2 * height * BK * depth / FEED, LATENCY / (stages - 1) * (steps > stages))
         feed += steps * depth * SKEW * (min(BP, P) + min(BQ, Q) / mates) * (pitch % 16 > 0)
@@ -116,9 +116,9 @@ def cost(M: int, N: int, K: int, sms: int, schedule: Schedule) -> Cost:
     )
 
 
-def depths(BP: int, BQ: int, steps: int, gather: bool) -> list[int]:
-    """A stage of few rows may take more of K, to spend less on barriers. Gathered rows take registers."""
-    return [depth for depth in (1, 2, 4) if depth <= steps and (BP + BQ) * depth <= (320 if gather else 384)]
+def depths(rows: int, steps: int) -> list[int]:
+    """A stage of few rows may take more of K, to spend less on barriers, as long as five stages fit."""
+    return [1, *(depth for depth in (2, 4) if depth <= steps and rows * depth <= 320)]
 
 
 def schedules(M: int, N: int, K: int, sms: int) -> list[Schedule]:
@@ -137,7 +137,7 @@ def schedules(M: int, N: int, K: int, sms: int) -> list[Schedule]:
             continue
         if gather and (K % 8 == 0 or mates > 1 or BQ % 16 or BQ > 128):
             continue
-        for depth in depths(BP, BQ, steps, gather):
+        for depth in depths(BP + BQ, steps):
             most = ceildiv(steps, depth) // split  # each slice of K needs a step
             fills = (1, room // tiles // 2, room // tiles, 2 * room // tiles * gather)
             for parts in sorted({min(count, most) for count in fills} - {0}):
