@@ -22,7 +22,7 @@ RELEASE_FENCE = (
 )
 MUTATED = {
     "split": ((8, 40, 328), {"tile": (64, 16), "swap": True, "split": 2, "stages": 2}, []),
-    "turns": ((40, 424, 72), {"tile": (64, 152), "stages": 2}, []),
+    "turns": ((8, 616, 72), {"tile": (64, 152), "stages": 2}, []),
     "mates": ((72, 72, 72), {"tile": (64, 24), "swap": True, "mates": 2, "stages": 2}, [RELEASE_FENCE] * 2),
     "gather": ((9, 20, 139), {"tile": (64, 16), "gather": True, "stages": 2}, []),
 }
