@@ -175,5 +175,6 @@ task = Task(
         "Kimi Linear on 4 GPUs, a document": {"B": 1, "T": 32768, "H": 8},
         "Kimi Linear on 4 GPUs, a batch": {"B": 6, "T": 4096, "H": 8},
         "Kimi Linear on 4 GPUs, one prompt": {"B": 1, "T": 4096, "H": 8},
+        "Kimi Linear on 8 GPUs, a book": {"B": 1, "T": 65536, "H": 4},
     },
 )

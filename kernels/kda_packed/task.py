@@ -9,7 +9,8 @@ S = diag(decay) S;  S += beta k (v - Sᵀk)ᵀ;  o = Sᵀq / √128       for ea
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -45,9 +46,9 @@ def awkward(B, N, on):
     return (cuts + torch.randint(-1, 2, (B - 1,), **on)).clamp(0, N).sort().values
 
 
-def lopsided(B, N, on):
-    """One sequence, anywhere in the batch, has nearly all the tokens. Each of the others has up to two."""
-    lengths = torch.randint(min(2, N // B) + 1, (B,), **on)
+def lopsided(B, N, on, most=2):
+    """One sequence, anywhere in the batch, has nearly all the tokens. Each of the others has up to `most`."""
+    lengths = torch.randint(min(most, N // B) + 1, (B,), **on)
     lengths[torch.randint(B, (1,), **on)] += N - lengths.sum()
     return lengths.cumsum(0)[:-1]
 
@@ -137,6 +138,7 @@ class Overall(Tolerance):
     """
 
     rms: float
+    by_state: bool = False  # whether a sequence's state is its own scale, if it is above the whole's
 
     def usage(self, actual, expected):
         expected, count = expected.double(), expected.numel()
@@ -144,7 +146,11 @@ class Overall(Tolerance):
         scale = expected.norm() / count * math.sqrt(max(count, 128 * D))
         error = (actual.double() - expected).abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
         # After one token the state is an outer product, whose largest elements are far above its RMS.
-        each = error / expected.abs().mul_(self.relative).clamp_(min=self.of_scale * scale)
+        unit = scale
+        if self.by_state and expected.ndim == 4:
+            unit = (expected.flatten(1).norm(dim=1) / math.sqrt(count / len(expected))).clamp(min=scale)
+            unit = unit.view(-1, 1, 1, 1)
+        each = error / expected.abs().mul_(self.relative).clamp_(min=self.of_scale * unit)
         error.nan_to_num_(posinf=0)
         overall = error.norm() / math.sqrt(count) / (self.rms * scale)
         # The worst elements take the blame for the RMS error.
@@ -154,8 +160,12 @@ class Overall(Tolerance):
         return (
             f"The RMS error may be {self.rms:.3g} of the output's RMS. An element may be off by "
             f"{self.of_scale:.3g} of that RMS, or by {self.relative:.3g} of its own value."
-        )
+        ) + " For an element of a state, that state's RMS counts if it is larger." * self.by_state
 
+
+TOLERANCE = {name: Overall(2**-6, 2 * largest, 2 * rms) for name, (rms, largest) in FLA_ERRORS.items()}
+# Beside many empty states, a full one is several times the batch's RMS, and so are its rounding errors.
+TOLERANCE["empty states"] = replace(TOLERANCE["weak decay"], by_state=True)
 
 task = Task(
     name="kda_packed",
@@ -170,9 +180,10 @@ task = Task(
         "saturated decay": case(awkward, (4, 12), spread=3, state=1),  # e^-5 on almost every token
         "repeated keys": case(lognormal, (-9, -5), beta=4, keys=2),  # each token undoes an earlier one
         "large state": case(awkward, (-14, -10), beta=-5, state=8),  # the initial state is most of the output
+        "empty states": case(partial(lopsided, most=5), (-12, -8)),  # weak decay from zero, as in a prompt
     },
     reference=reference,
-    tolerance={name: Overall(2**-6, 2 * largest, 2 * rms) for name, (rms, largest) in FLA_ERRORS.items()},
+    tolerance=TOLERANCE,
     flops=lambda B, N, H: 6 * N * H * D * D,  # Sᵀk, the update, and Sᵀq
     bytes=lambda B, N, H: H * (N * (5 * D + 1) * 2 + B * 2 * D * D * 4),
     baseline=prepared("fla", fla),

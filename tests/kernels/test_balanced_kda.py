@@ -16,7 +16,7 @@ from agent_harness.task import run_source
 
 DENSE, PACKED, KERNEL = load_task("kda"), load_task("kda_packed"), load_kernel("kda_packed/balanced")
 TOKENS = ("q", "k", "v", "g", "beta")
-SHAPE = {"B": 4, "N": 230, "H": 1}
+SHAPE = {"B": 5, "N": 230, "H": 1}
 
 
 def of_lengths(case, *lengths, scale=1.0):
@@ -31,8 +31,8 @@ def of_lengths(case, *lengths, scale=1.0):
 
 @pytest.fixture(scope="module")
 def plan():
-    """With five SMs and cheap jobs, a sequence of a dozen chunks is worth splitting."""
-    return compile(KERNEL, SHAPE, knobs={"overhead": 1, "link": 1}, arch="sm_90a", sms=5)
+    """With eight SMs and cheap jobs, a sequence of a dozen chunks is worth splitting."""
+    return compile(KERNEL, SHAPE, knobs={"overhead": 1, "link": 1}, arch="sm_90a", sms=8)
 
 
 def test_each_packed_sequence_is_a_sequence_of_the_plain_task():
@@ -60,36 +60,47 @@ def test_a_batch_needs_a_sequence():
         PACKED.buffers({"B": 0, "N": 8, "H": 1})
 
 
-def test_a_split_sequence_keeps_all_of_its_history(plan):
-    task = of_lengths("weak decay", 1, 228, 0, 1)
+def test_a_split_sequence_keeps_all_of_its_history_beside_nearly_empty_states(plan):
+    task = of_lengths("empty states", 1, 224, 0, 3, 2)
     report = check(task, plan, shapes=[SHAPE])
     assert report.verdict == "clean" and report.buffers["workspace_tables"][2, 0, 0] == 1  # one chain
 
 
+def test_a_full_state_among_empty_ones_is_judged_as_it_would_be_alone():
+    exact = torch.zeros(100, 2, 128, 128)
+    exact[7] = 1
+    alone, batch = DENSE.tolerance_of("weak decay"), PACKED.tolerance_of("empty states")
+    for sequence, error, passes in ((7, 0.06, True), (7, 0.08, False), (8, 0.01, False)):
+        found = exact.clone()
+        found[sequence, 0, 0, 0] += error
+        assert (batch.usage(found, exact).max() < 1) == passes
+        assert (alone.usage(found[sequence], exact[sequence]).max() < 1) == passes
+
+
 @pytest.mark.parametrize(("case", "scale"), [("saturated decay", 2.0**-14), ("mixed", 2.0**20)])
 def test_inputs_of_any_size_and_sequences_that_spoil_no_others(plan, case, scale):
-    task = of_lengths(case, 49, 64, 60, 57, scale=scale)
+    task = of_lengths(case, 49, 64, 60, 57, 0, scale=scale)
     x = task.draw(SHAPE, 0)
     exact = task.expect(x, SHAPE)
     for name in TOKENS:
         x[name][173:] = torch.nan  # the chunk that ends the third sequence loads some of these
-    found = simulate(plan, x, checks=False, sms=5).buffers
+    found = simulate(plan, x, checks=False, sms=8).buffers
     for name, sound in (("o", slice(173)), ("final_state", slice(3))):
         values = torch.from_numpy(found[name].astype("float32"))
         assert task.tolerance_of(case).usage(values[sound], exact[name][sound]).max() < 1
 
 
 def test_the_barriers_of_the_schedule_and_of_combine_are_needed(plan):
-    task, walks = of_lengths("weak decay", 1, 228, 0, 1), plan.modules[1::2]
+    task, walks = of_lengths("weak decay", 1, 228, 0, 1, 0), plan.modules[1::2]
     others = [mutant.plan for mutant in mutants(plan) if mutant.plan.modules[1::2] == walks]
     assert [check(task, other, shapes=[SHAPE]).verdict for other in others] == ["error", "error"]
 
 
 if __name__ == "__main__":
-    small = KERNEL.replace("SLOTS = 12", "SLOTS = 3").replace("CARRIERS = 7, 8", "CARRIERS = 2, 8")
+    small = KERNEL.replace("9 * TILE, 12", "9 * TILE, 3").replace("CARRIERS = 7, 8", "CARRIERS = 2, 8")
     mixed = replace(DENSE, distributions={"mixed": DENSE.distributions["mixed"]})
     results = mutation_test(mixed, small.with_knobs(overhead=1), shape={"B": 1, "T": 36, "H": 3})
     assert "incomplete" not in [report.verdict for _, report in results]
-    # A wgmma has just brought the warp together, and the last turn only balances the count of arrivals.
+    # A wgmma has just brought the warp together.
     survivors = [mutant.instruction for mutant, report in results if report.verdict == "clean"]
-    assert survivors == ["bar.warp.sync", "bar.sync"], survivors
+    assert survivors == ["bar.warp.sync"], survivors
