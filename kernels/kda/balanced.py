@@ -38,7 +38,7 @@ TILE = C * 64 * 2  # bytes of a chunk's 64 channels
 K, Q, G, V, SMALL = 0, 1, 4, 6, 8  # a slot's tiles; halves of K and Q alternate, so one wgmma reads both
 SLOT, SLOTS = 9 * TILE, 12  # as many as shared memory holds
 LOWER, UPPER, NORMS, DECAY = (SMALL * TILE + i for i in (0, 512, 768, 896))  # see `Ring`
-PREPARERS, CARRIERS = 7, 8  # warps; one more loads, and half the carriers do for half the value channels
+PREPARERS, CARRIERS = 7, 8  # warps; one more loads. Half of the value channels need half the carriers.
 OUTPUT, FIND_Z, FIND_M = 0, 1, 2  # what a job is for
 CHAINS = 2  # the schedule's last table
 TMA = {"dispatch": "tma_explicit", "prefetch_tensormap": True}
@@ -718,9 +718,8 @@ class Sizes:
 def walker(sizes, phase):
     B, H, N = sizes.B, sizes.H, math.prod(sizes.tokens)
     tokens, states = (*sizes.tokens, H, D), (B, H, D, D)
-    flat = {
-        "layout": T.TileLayout(T.S[(2 * H, N, 64) : (64, H * D, 1)])
-    }  # halves of heads; sequences lie end to end
+    # By half of a head, then by token: sequences of one length lie end to end too.
+    flat = {"layout": T.TileLayout(T.S[(2 * H, N, 64) : (64, H * D, 1)])}
     parts, carriers = sizes.parts, CARRIERS // sizes.parts
 
     @T.prim_func
