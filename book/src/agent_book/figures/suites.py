@@ -25,7 +25,6 @@ _PHRASES = {
     "(?:MLP )?up": "MLP 升维投影",
     "a batch": "一个批次",
     "a book": "一本书",
-    "a book": "一本书",
     "a document": "一篇文档",
     "a long document": "一篇长文档",
     "a ragged prompt": "长度不整齐的提示词",
