@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -127,8 +128,12 @@ class Reader:
         return json.loads(self.blob(attempt.check.blob)) if attempt.check else {"text": ""}
 
     def result(self, outcome: Outcome) -> bench.Result:
-        """The whole result, for `bench.Evaluation` or `bench.Profile`."""
-        return bench.Result.from_json(json.loads(self.blob(outcome.blob)))
+        """The whole result, for `bench.Evaluation` or `bench.Profile`. It is a replay, so it shows its date.
+
+        `outcome.origin` says whether the run measured it or took a recording.
+        """
+        result = bench.Result.from_json(json.loads(self.blob(outcome.blob)))
+        return replace(result, origin="replayed") if result.gpu else result
 
     def __repr__(self) -> str:
         return repr(self.state())

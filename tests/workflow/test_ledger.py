@@ -170,3 +170,4 @@ def test_the_books_search_still_reads_and_agrees_with_its_samples():
     assert state.best.review == "passed" and not state.waiting and len(state.comparable) == 36
     for attempt in state.comparable:
         assert bench.Evaluation(run.result(attempt.outcome)).speedup == pytest.approx(attempt.speedup)
+        assert (attempt.outcome.origin, run.result(attempt.outcome).origin) == ("live", "replayed")

@@ -1,7 +1,6 @@
 """Every attempt of a run under its parent, with all that is known of it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from agent_harness.bench.verdict import Verdict
 from agent_harness.bench.view import card, timings
@@ -82,7 +81,6 @@ def _request(run: Run, request: Request) -> Html:
     if request.is_profile:
         return code(request.outcome.summary, "text", start=None)
     result = run.result(request.outcome)
-    result = replace(result, origin="replayed") if result.gpu else result
     # With the ledger's figures. Working each interval out again would take most of the time.
     found = Verdict(result, [request.outcome.speedup, request.outcome.ci_low, request.outcome.ci_high])
     heading = request.purpose == "review" and tag("p", tag("strong", msg("Review")))

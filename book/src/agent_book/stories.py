@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from agent_book.shelf import read_data, recorded_run
@@ -89,7 +89,7 @@ class Version:
     def evaluation(self) -> bench.Evaluation:
         if not self.attempt.outcome:
             raise HarnessError(f"{self} was never measured")
-        return bench.Evaluation(replace(self.run.result(self.attempt.outcome), origin="replayed"))
+        return bench.Evaluation(self.run.result(self.attempt.outcome))
 
     @property
     def slowest(self) -> float:
@@ -118,5 +118,5 @@ class Version:
         for request in self.attempt.asked(kind):
             result = request.outcome and self.run.result(request.outcome)
             if result and sizes.items() <= result.label["shape"].items():
-                return bench.Profile(replace(result, origin="replayed"))
+                return bench.Profile(result)
         raise HarnessError(f"{self} has no {kind} profile at {shape_text(sizes) or 'any shape'}")

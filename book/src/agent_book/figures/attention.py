@@ -175,5 +175,5 @@ def attempts(tried: Mapping[Text, Suite]) -> Figure:
     return Figure(
         Text("Each attempt's speed, as a multiple of the faster rival's", "每次尝试的速度（较快对手的倍数）"),
         tabs(views),
-        origin=origins(replace(suite.result, origin="replayed") for suite in tried.values()),
+        origin=origins(suite.result for suite in tried.values()),
     )
