@@ -1,4 +1,4 @@
-"""What a Hopper GPU made of `balanced` on both attention tasks, replayed from book/recordings.
+"""What a Hopper GPU made of the `balanced` kernels of attention and KDA, replayed from book/recordings.
 
 Running this file lists its experiments for `make record`.
 """
@@ -7,7 +7,7 @@ import pytest
 
 from agent_harness import bench, knowledge
 
-TASKS = ["attention", "attention_packed"]
+TASKS = ["attention", "attention_packed", "kda", "kda_packed"]
 
 
 def evaluate(task, **options):
@@ -15,8 +15,12 @@ def evaluate(task, **options):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_it_was_timed_and_is_right_at_the_large_shapes(task):
+def test_its_present_source_passed_and_was_timed(task):
     assert knowledge.show(f"{task}/balanced").status in ("microbenchmark", "profiled")
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_it_is_right_at_the_large_shapes_of_its_task(task):
     assert evaluate(task, large=True).verdict == "passed"
 
 
